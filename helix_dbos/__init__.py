@@ -58,20 +58,20 @@ from helix_dbos.tools import Tool, client_tool, tool
 
 if TYPE_CHECKING:
     from helix_dbos.blocking import BlockingHelix, BlockingRun
-    from helix_dbos.client.mcp import mcp_tools
     from helix_dbos.client.remote import remote_agent
     from helix_dbos.helix import Helix
-    from helix_dbos.runtime.health import Health
+    from helix_dbos.mcp.tools import mcp_tools
+    from helix_dbos.runtime.cluster.health import Health
     from helix_dbos.store.tables import tables
 else:
     # These bring DBOS or httpx with them, which a program that only defines agents need not load.
     _LAZY = {
         "BlockingHelix": "blocking",
         "BlockingRun": "blocking",
-        "Health": "runtime.health",
+        "Health": "runtime.cluster.health",
         "Helix": "helix",
         "tables": "store.tables",
-        "mcp_tools": "client.mcp",
+        "mcp_tools": "mcp.tools",
         "remote_agent": "client.remote",
     }
 

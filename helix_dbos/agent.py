@@ -13,8 +13,8 @@ from helix_dbos.history import History
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
 from helix_dbos.results import Output, State
-from helix_dbos.shapes import Shape
 from helix_dbos.tools import FINISH, Delegate, RequiresApproval, Tool, Toolset, check_name, tool
+from helix_dbos.values.shapes import Shape
 
 Instructions: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
 _NO_OUTPUT: Any = None  # With `| None` in the annotation, mypy would not read `A | B` as a type.

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from helix_dbos.errors import InvalidInputError, printable
-from helix_dbos.values import Json, JsonObject, check_id, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
 
 UNSET: Any = object()
 """Stands for an argument that was not given, where `None` is a value."""

@@ -19,9 +19,9 @@ from helix_dbos.errors import HelixError, SetupError
 from helix_dbos.helix import EntryOptions, Helix
 from helix_dbos.messages import UserInput
 from helix_dbos.results import Output, Run, RunResult, State
-from helix_dbos.runtime.core import Runtime
-from helix_dbos.runtime.health import HEALTH_SECONDS, Health
-from helix_dbos.store.joined import Joined
+from helix_dbos.runtime.cluster.health import HEALTH_SECONDS, Health
+from helix_dbos.runtime.wiring import Runtime
+from helix_dbos.store.app_transaction import Joined
 
 __all__ = ["BlockingHelix", "BlockingRun"]
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic.alias_generators import to_camel
 
 from helix_dbos.limits import Usage
-from helix_dbos.values import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject
 
 __all__ = [
     "Chunk",

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.state import StateDraft
-from helix_dbos.values import Json, JsonObject, check_id, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
+from helix_dbos.values.state import StateDraft
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession

@@ -29,18 +29,18 @@ from helix_dbos.results import (
     State,
     Status,
 )
-from helix_dbos.runtime import sessions
-from helix_dbos.runtime.catalog import Catalog
-from helix_dbos.runtime.core import Runtime, open_runtime
-from helix_dbos.runtime.entry import Entry
-from helix_dbos.runtime.health import Health, check_health
+from helix_dbos.runtime.agents import Catalog
+from helix_dbos.runtime.cluster.health import Health, check_health
+from helix_dbos.runtime.service import sessions
 from helix_dbos.runtime.settings import Settings
+from helix_dbos.runtime.wiring import Runtime, open_runtime
+from helix_dbos.session.model import Stop
+from helix_dbos.session.planners.opening import Entry
 from helix_dbos.store import listing
-from helix_dbos.store.joined import Joined
+from helix_dbos.store.app_transaction import Joined
 from helix_dbos.store.listing import Paging
 from helix_dbos.store.location import DatabaseUrl, conninfo_of
-from helix_dbos.store.session import Stop
-from helix_dbos.values import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_id, to_json_object
 from helix_dbos.wire.frames import chunks_of
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count
 from helix_dbos.messages import HIDDEN, File, Message, Text, part_to_json
-from helix_dbos.values import dumps
+from helix_dbos.values.json import dumps
 
 History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable[Sequence[Message]]]
 

@@ -9,7 +9,7 @@ from helix_dbos.errors import HelixError, InvalidInputError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
 from helix_dbos.results import PendingCall
-from helix_dbos.values import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject
 
 __all__ = [
     "AfterModel",

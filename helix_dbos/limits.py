@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import TypeVar
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 POSTGRES_MAX_JSONB_BYTES = 2**28 - 1
 """The most that Postgres holds in one `jsonb` value, and so the limit when `StoreLimits` sets none."""

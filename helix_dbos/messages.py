@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.values import Json, JsonObject, clean_text, dumps
+from helix_dbos.values.json import Json, JsonObject, clean_text, dumps
 
 __all__ = ["File", "Message", "Opaque", "Part", "Reasoning", "Text", "ToolCall", "ToolResult"]
 

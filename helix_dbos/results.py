@@ -11,7 +11,7 @@ from helix_dbos.chunks import Chunk
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
-from helix_dbos.values import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject
 
 State = TypeVar("State", default=Any)
 Output = TypeVar("Output", default=Any)

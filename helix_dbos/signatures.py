@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
 from helix_dbos.context import RunContext, ToolContext
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.shapes import Shape
+from helix_dbos.values.shapes import Shape
 
 
 @dataclass(frozen=True)

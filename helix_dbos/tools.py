@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, TypedDict, Unpack, overload
 from helix_dbos.context import CallContext, ToolContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_seconds
-from helix_dbos.shapes import Shape
 from helix_dbos.signatures import is_async, read_signature
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
+from helix_dbos.values.shapes import Shape
 
 FINISH = "__finish__"
 RequiresApproval: TypeAlias = bool | Callable[[CallContext], bool | Awaitable[bool]]

@@ -10,7 +10,7 @@ from benchmarks.peers import Turn
 from helix_dbos import Agent, Helix
 from helix_dbos.messages import Text, ToolCall
 from helix_dbos.models import Delta, ModelEvent, ModelReply, ModelRequest
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 
 MAX_STEPS = 10_000
 

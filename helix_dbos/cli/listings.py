@@ -5,7 +5,7 @@ from datetime import datetime
 from helix_dbos.cli import terminal
 from helix_dbos.cli.terminal import compact, say
 from helix_dbos.messages import APPROVAL, HIDDEN
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 _HEADINGS = ("SESSION", "AGENT", "STATUS", "USER", "MESSAGES", "TOKENS", "UPDATED")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "tool"}

@@ -14,7 +14,7 @@ from helix_dbos.cli import listings, terminal
 from helix_dbos.cli.options import database_options, duration, json_object, json_option, url_or_development
 from helix_dbos.errors import ResultTimeoutError
 from helix_dbos.results import RUNNING, Status
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix
@@ -163,7 +163,7 @@ def prune(age: timedelta, dry_run: bool, as_json: bool, url: str | None, schema:
       helix-dbos prune --older-than 30d --dry-run
       helix-dbos prune --older-than 30d
     """
-    from helix_dbos.runtime import retention
+    from helix_dbos.runtime.cluster import retention
 
     so_far = retention.Pruned()
 

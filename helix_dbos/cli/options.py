@@ -11,7 +11,7 @@ import click
 from helix_dbos.cli import terminal
 from helix_dbos.errors import InvalidInputError, SetupError
 from helix_dbos.store.migrator import migrate
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -31,7 +31,7 @@ from helix_dbos.cli.transcript import Transcript
 from helix_dbos.errors import InvalidInputError, StreamTruncatedError
 from helix_dbos.limits import Usage
 from helix_dbos.results import RUNNING, RunResult
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from helix_dbos.helix import EntryOptions, Helix

@@ -24,7 +24,7 @@ from helix_dbos.errors import (
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.messages import Message, UserInput
 from helix_dbos.results import AnswerResult, Page, Run, RunResult, Snapshot
-from helix_dbos.values import JsonObject, check_id, to_json_object, to_json_value
+from helix_dbos.values.json import JsonObject, check_id, to_json_object, to_json_value
 from helix_dbos.wire import bodies
 from helix_dbos.wire.bodies import SessionStatus, present
 from helix_dbos.wire.frames import Frame, chunks_of

@@ -8,7 +8,7 @@ from typing import get_args
 from helix_dbos.chunks import parse_chunk
 from helix_dbos.errors import ErrorDetail, HelixError, InvalidInputError, RemoteAgentFailedError
 from helix_dbos.results import PendingCall, PendingKind, RunResult, RunStatus
-from helix_dbos.values import Json, JsonObject, check_id, to_json_object, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
 
 _CODE = re.compile(r"[\w.-]{1,100}", re.ASCII)
 _MOST_TOKENS = 10**10  # More than any reply or turn uses, and too few for a sum to overflow its column.

@@ -17,7 +17,7 @@ from helix_dbos.errors import (
     StreamDropError,
     TransportError,
 )
-from helix_dbos.values import JsonObject, dumps, loads
+from helix_dbos.values.json import JsonObject, dumps, loads
 from helix_dbos.wire.events import decode_frame
 from helix_dbos.wire.failures import error_of
 from helix_dbos.wire.frames import Frame

@@ -11,7 +11,7 @@ from pydantic_ai import messages as ai
 from helix_dbos.limits import Usage
 from helix_dbos.messages import File, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from helix_dbos.models.protocol import ModelReply
-from helix_dbos.values import JsonObject, dumps, to_json_object
+from helix_dbos.values.json import JsonObject, dumps, to_json_object
 
 _Converted: TypeAlias = ai.ModelResponse | ai.ModelRequestPart | None
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from helix_dbos.limits import ModelCapabilities as ModelCapabilities
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Part
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult
-from helix_dbos.values import Json, dumps
+from helix_dbos.values.json import Json, dumps
 
 
 class Span:

@@ -18,18 +18,18 @@ from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError
 from helix_dbos.results import AnswerResult, OnPending, PendingCall, SessionInfo
-from helix_dbos.runtime.entries import Started
-from helix_dbos.runtime.entry import Entry
+from helix_dbos.runtime.service.entries import Started
 from helix_dbos.server.reading import read_json
 from helix_dbos.server.responses import error_response, log
+from helix_dbos.session.planners.opening import Entry
 from helix_dbos.store.loading import load_existing, no_session
-from helix_dbos.values import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_id, to_json_object
 from helix_dbos.wire.failures import RequestRefused
 from helix_dbos.wire.headers import SESSION_ID, to_header
 
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix
-    from helix_dbos.runtime.core import Runtime
+    from helix_dbos.runtime.wiring import Runtime
 
 Handler = Callable[["Caller"], Awaitable[Response]]
 

@@ -12,7 +12,7 @@ from helix_dbos.messages import Role
 from helix_dbos.results import PendingKind, Status
 from helix_dbos.server.responses import json_response
 from helix_dbos.store.listing import MAX_PAGE
-from helix_dbos.values import MAX_ID_BYTES, JsonObject
+from helix_dbos.values.json import MAX_ID_BYTES, JsonObject
 from helix_dbos.wire.bodies import present
 from helix_dbos.wire.headers import IDEMPOTENCY_KEY
 

@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.values import MAX_DEPTH, JsonObject, clean_text, to_json_value
+from helix_dbos.values.json import MAX_DEPTH, JsonObject, clean_text, to_json_value
 from helix_dbos.wire.failures import RequestRefused
 
 _COUNT = re.compile(r"[0-9]{1,18}")

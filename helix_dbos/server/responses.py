@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from helix_dbos.errors import HelixError
-from helix_dbos.values import Json, dumps
+from helix_dbos.values.json import Json, dumps
 from helix_dbos.wire.failures import RequestRefused, failure_of
 from helix_dbos.wire.sse import HEARTBEAT
 

@@ -8,11 +8,11 @@ from starlette.routing import Route
 
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.errors import InvalidInputError, StreamDropError
-from helix_dbos.runtime.entries import Started, session_id_for
+from helix_dbos.runtime.service.entries import Started, session_id_for
 from helix_dbos.server.gate import Caller, Gate
 from helix_dbos.server.reading import count, flag
 from helix_dbos.server.responses import EventStream, json_response
-from helix_dbos.values import JsonObject, check_id
+from helix_dbos.values.json import JsonObject, check_id
 from helix_dbos.wire import bodies
 from helix_dbos.wire.events import encode_batch, encode_frame
 from helix_dbos.wire.frames import Fail, Frame, StoredChunks

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from helix_dbos.limits import Usage
 from helix_dbos.results import Status
+from helix_dbos.session.model import Session
 from helix_dbos.store.database import Database, query
-from helix_dbos.store.session import Session
 
 TREE = """
 WITH RECURSIVE tree AS (

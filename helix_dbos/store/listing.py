@@ -9,7 +9,7 @@ from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import Usage, check_count
 from helix_dbos.messages import Message
 from helix_dbos.results import Checkpoint, Page, PendingCall, RunInfo, SessionInfo
-from helix_dbos.store.codec import check_format, decoding, from_jsonb, micros, moment, to_jsonb
+from helix_dbos.session.codec import check_format, decoding, from_jsonb, micros, moment, to_jsonb
 from helix_dbos.store.database import Database, Row, query
 from helix_dbos.store.loading import (
     MESSAGE,
@@ -19,7 +19,7 @@ from helix_dbos.store.loading import (
     question_from,
     stored_message,
 )
-from helix_dbos.values import JsonObject, loads
+from helix_dbos.values.json import JsonObject, loads
 
 Item = TypeVar("Item")
 

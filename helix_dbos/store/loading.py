@@ -9,12 +9,12 @@ from helix_dbos.answers import Answer
 from helix_dbos.errors import CorruptRowError, HelixError, HistoryIncompleteError, NotFoundError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
-from helix_dbos.patches import apply
-from helix_dbos.store.codec import check_format, decoding, from_jsonb, message_from, micros, moment
-from helix_dbos.store.commits import Rewind
+from helix_dbos.session.codec import check_format, decoding, from_jsonb, message_from, micros, moment
+from helix_dbos.session.commits import Rewind
+from helix_dbos.session.model import Progress, Question, Session, Staged, Stop
 from helix_dbos.store.database import Executor, query
-from helix_dbos.store.session import Progress, Question, Session, Staged, Stop
-from helix_dbos.values import Json, JsonObject, loads
+from helix_dbos.values.json import Json, JsonObject, loads
+from helix_dbos.values.patches import apply
 
 MESSAGE = f"json_build_array(m.position, m.format, m.body, m.role, m.run_id, {micros('m.created_at')})"
 QUESTION = f"""json_build_array(p.format, p.call_id, p.kind, p.request, {micros("p.created_at")},

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError
-from helix_dbos.store.codec import micros, moment
+from helix_dbos.session.codec import micros, moment
+from helix_dbos.session.model import Stop
 from helix_dbos.store.database import Database, DriverFailure, query
-from helix_dbos.store.session import Stop
-from helix_dbos.values import dumps
+from helix_dbos.values.json import dumps
 
 _BEAT = f"""
 INSERT INTO {{schema}}.agent_replicas (id, alive_until, version, agents)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from helix_dbos.errors import NotFoundError
 from helix_dbos.limits import Usage
 from helix_dbos.results import PendingCall, RunResult, Status
-from helix_dbos.store.codec import check_format, decoding, from_jsonb
+from helix_dbos.session.codec import check_format, decoding, from_jsonb
+from helix_dbos.session.model import is_uuid
 from helix_dbos.store.database import Database, Row, query
 from helix_dbos.store.loading import (
     MESSAGE,
@@ -17,8 +18,7 @@ from helix_dbos.store.loading import (
     question_from,
     stored_message,
 )
-from helix_dbos.store.session import is_uuid
-from helix_dbos.values import loads
+from helix_dbos.values.json import loads
 
 _FROM_RUN = """
 FROM {schema}.agent_sessions s

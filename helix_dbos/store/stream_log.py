@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from helix_dbos.limits import Usage
-from helix_dbos.store.codec import check_format, decoding
+from helix_dbos.session.codec import check_format, decoding
+from helix_dbos.session.model import Progress, Session
 from helix_dbos.store.database import Database, query
-from helix_dbos.store.session import Progress, Session
-from helix_dbos.values import Json, JsonObject, dumps
+from helix_dbos.values.json import Json, JsonObject, dumps
 
 _DELTAS = ("text_delta", "thinking")
 _COUNTED = ("reply_committed", "subagent_end")

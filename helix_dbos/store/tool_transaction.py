@@ -10,8 +10,8 @@ from sqlalchemy import event, exc, text
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, create_async_engine
 
 from helix_dbos.errors import InvalidInputError, SetupError
+from helix_dbos.store.app_transaction import Joined
 from helix_dbos.store.database import Database, DriverFailure, Parameters, Row, connection_options, deadline
-from helix_dbos.store.joined import Joined
 from helix_dbos.store.location import sqlalchemy_url_of
 
 # A frozen process's try at this same call would hold its row locks until it woke. It can no longer commit.

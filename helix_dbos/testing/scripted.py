@@ -14,7 +14,7 @@ from helix_dbos.history import history_problem
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Part, Reasoning, Text, ToolCall
 from helix_dbos.models.protocol import Delta, ModelCapabilities, ModelEvent, ModelReply, ModelRequest
-from helix_dbos.values import Json
+from helix_dbos.values.json import Json
 
 KEPT_REQUESTS = 100
 _WORD = re.compile(r"\s*\S+\s*|\s+")

@@ -19,7 +19,7 @@ from helix_dbos.messages import (
     user_parts,
 )
 from helix_dbos.results import Page, PendingCall, RunResult, Snapshot, Status
-from helix_dbos.values import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.failures import (
     is_from_client,
     run_error_from_json,

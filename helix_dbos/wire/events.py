@@ -3,7 +3,7 @@
 import re
 
 from helix_dbos.errors import HelixError, StreamDropError, StreamTruncatedError
-from helix_dbos.values import Json, JsonObject, dumps, loads
+from helix_dbos.values.json import Json, JsonObject, dumps, loads
 from helix_dbos.wire.failures import public_detail, run_error_from_json, run_error_to_json, with_public_error
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, End, Fail, Frame, StoredChunks, Truncated, frames_in
 from helix_dbos.wire.sse import Event, encode_json

@@ -6,7 +6,7 @@ from pydantic.alias_generators import to_camel, to_snake
 
 from helix_dbos.errors import CompletionUnsupportedError, ErrorDetail, HelixError, StateSizeExceededError
 from helix_dbos.messages import CLIENT_TOOL, SYNTHETIC, Message
-from helix_dbos.values import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.scrubbing import scrub
 
 MAX_ERROR_CHARS = 256

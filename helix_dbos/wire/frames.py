@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from helix_dbos.chunks import Chunk, parse_chunk
 from helix_dbos.errors import ErrorDetail, HelixError, StreamDropError, StreamTruncatedError
-from helix_dbos.store.codec import decoding
-from helix_dbos.values import Json, JsonObject, loads
+from helix_dbos.session.codec import decoding
+from helix_dbos.values.json import Json, JsonObject, loads
 
 
 @dataclass(frozen=True, slots=True)

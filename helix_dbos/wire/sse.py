@@ -4,7 +4,7 @@ import codecs
 import re
 from dataclasses import dataclass
 
-from helix_dbos.values import Json, dumps
+from helix_dbos.values.json import Json, dumps
 
 HEARTBEAT = b": heartbeat\n\n"
 """A comment. Readers skip it, and proxies see that the connection is in use."""

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from helix_dbos import ProviderError
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.testing import Call, Reply
 from tests.chat.pages import HOOKS, comparable, said, tools
 

@@ -7,7 +7,7 @@ import pytest
 
 from helix_dbos import File, ProviderError
 from helix_dbos.client import HelixClient
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.testing import Call, Reply
 from tests.chat.desk import calls
 from tests.chat.pages import CLASSES, comparable, said, tools

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helix_dbos import Helix
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.store.migrator import due_migrations
 from helix_dbos.testing.postgres import PostgresServer
 from tests.console.agents import CONTROLS

@@ -11,7 +11,7 @@ from helix_dbos import (
     client_tool,
     tool,
 )
-from helix_dbos.store.sizes import Measured
+from helix_dbos.session.sizes import Measured
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 from helix_dbos import Agent, Helix, InvalidInputError, RunStartRejectedError, ToolContext, tool
-from helix_dbos.store.codec import from_jsonb, to_jsonb
+from helix_dbos.session.codec import from_jsonb, to_jsonb
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 

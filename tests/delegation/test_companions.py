@@ -2,7 +2,7 @@ import asyncio
 from dataclasses import replace
 
 from helix_dbos import Agent, ProviderError, StoreLimits, Usage, tool
-from helix_dbos.runtime.entry import Entry
+from helix_dbos.session.planners.opening import Entry
 from helix_dbos.store import family
 from helix_dbos.store.loading import load_existing
 from helix_dbos.testing import Call, Reply, ScriptedModel

@@ -12,10 +12,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from helix_dbos import HelixError, InvalidInputError, SetupError, StoreLimits, client_tool
-from helix_dbos.client import mcp
-from helix_dbos.client.mcp import mcp_tools
-from helix_dbos.shapes import Shape
+from helix_dbos.mcp import tools as mcp
+from helix_dbos.mcp.tools import mcp_tools
 from helix_dbos.testing import CuttingProxy
+from helix_dbos.values.shapes import Shape
 from tests.delegation.scripts import error_of, obedient, plan, rows_of
 from tests.support.waiting import eventually
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from helix_dbos import Message, NotFoundError
 from helix_dbos.history import history_problem
 from helix_dbos.messages import APPROVAL, HIDDEN, Text
-from helix_dbos.patches import apply
 from helix_dbos.results import RUNNING
+from helix_dbos.values.patches import apply
 from tests.faults import workload
 from tests.support.agents import all_chunks, surviving
 

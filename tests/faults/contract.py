@@ -7,10 +7,10 @@ from functools import partial
 import psycopg
 
 from helix_dbos import CommitOutcomeUnknownError, HelixError
+from helix_dbos.session.model import Session, new_id
 from helix_dbos.store import ownership
 from helix_dbos.store.loading import load
-from helix_dbos.store.outcome import send
-from helix_dbos.store.session import Session, new_id
+from helix_dbos.store.sending import send
 from tests.faults import writes
 
 READ_BACK = b"agent_read_back_v1"

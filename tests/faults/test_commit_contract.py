@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import psycopg
 import pytest
 
-from helix_dbos.runtime.concurrency import through_outages
+from helix_dbos.runtime.tasks import through_outages
+from helix_dbos.session.model import Stop
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
-from helix_dbos.store.session import Stop
 from tests.faults import writes
 from tests.faults.contract import (
     APPLIED,

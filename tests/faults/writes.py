@@ -2,13 +2,13 @@
 
 from helix_dbos import Message, StoreLimits
 from helix_dbos.messages import Text, ToolCall, ToolResult
-from helix_dbos.patches import diff
-from helix_dbos.store import commits
-from helix_dbos.store.binding import bind_commit, bind_stage
-from helix_dbos.store.commits import Ending, Opening, Rewind
-from helix_dbos.store.outcome import send
-from helix_dbos.store.session import Session, Staged, new_id
+from helix_dbos.session import commits
+from helix_dbos.session.commits import Ending, Opening, Rewind
+from helix_dbos.session.model import Session, Staged, new_id
+from helix_dbos.store.sending import send
 from helix_dbos.store.stream_log import line
+from helix_dbos.store.writes import bind_commit, bind_stage
+from helix_dbos.values.patches import diff
 
 FIVE_COMMITS = (
     "append_messages",

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 import helix_dbos as h
 from helix_dbos.errors import OUTCOME_UNKNOWN_HINT
 from helix_dbos.messages import ToolCall
-from helix_dbos.runtime import rows
+from helix_dbos.session import outcomes as rows
 from helix_dbos.store.stream_log import line
-from helix_dbos.values import dumps
+from helix_dbos.values.json import dumps
 from helix_dbos.wire.bodies import message_to_json
 from helix_dbos.wire.events import decode_frame, encode_batch, encode_frame
 from helix_dbos.wire.failures import error_of, failure_of

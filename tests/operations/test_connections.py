@@ -13,7 +13,7 @@ import pytest
 from sqlalchemy import text
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
-from helix_dbos.runtime.retention import expire, prune
+from helix_dbos.runtime.cluster.retention import expire, prune
 from helix_dbos.store.location import parameters_of
 from helix_dbos.testing import Call, CuttingProxy
 from tests.infra.conftest import make_role

@@ -9,7 +9,7 @@ import pytest
 from dbos import DBOS
 
 from helix_dbos import Helix, QueueLimits, SetupError
-from helix_dbos.runtime import workflow
+from helix_dbos.runtime.engine import workflow
 from tests.operations.deployments import app, app_with_own_dbos, hanging, results
 from tests.operations.support import ROOT, Gate, column, count, echo, sql, takeovers, tool_results
 from tests.support.waiting import eventually

@@ -7,7 +7,7 @@ import pytest
 from dbos import DBOS, SetWorkflowID
 
 from helix_dbos import AgentAlreadyRunningError, Helix, QueueLimits, tool
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 from tests.operations.support import Gate, column, count, echo, sql, tool_results
 from tests.support.agents import agent_calling, history
 from tests.support.waiting import eventually, eventually_sync

@@ -5,7 +5,7 @@ import psycopg
 import pytest
 
 from helix_dbos import Helix, InvalidInputError, QueueLimits, StreamTruncatedError, tool
-from helix_dbos.runtime.retention import Expired, Pruned, expire, prune
+from helix_dbos.runtime.cluster.retention import Expired, Pruned, expire, prune
 from helix_dbos.testing import Call
 from tests.operations.support import Gate, column, count, echo, sql
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text

@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.seed import GROUP, seeded_agent
 from helix_dbos import Helix
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
+from helix_dbos.session.model import new_id
 from helix_dbos.store import ownership
 from helix_dbos.store.database import query
-from helix_dbos.store.session import new_id
 from tests.performance.conftest import PAUSED, STORED
 from tests.performance.work import counting
 from tests.support.waiting import eventually

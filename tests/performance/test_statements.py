@@ -8,10 +8,10 @@ from sqlalchemy import Engine, event
 
 from benchmarks.fake import Fake
 from benchmarks.peers import OURS, open_peer
-from helix_dbos.runtime import dbos_host
+from helix_dbos.runtime.engine import host as dbos_host
+from helix_dbos.session.model import Session, new_id
 from helix_dbos.store import ownership, retention, stream_log
 from helix_dbos.store.database import Database
-from helix_dbos.store.session import Session, new_id
 from helix_dbos.store.stream_log import line, number
 from tests.performance.work import counting
 from tests.support.waiting import eventually

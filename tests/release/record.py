@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from helix_dbos import File, Helix, migrate
-from helix_dbos.runtime.retention import expire
+from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.store.migration_plan import our_migrations
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.testing.postgres import ThrowawayPostgres

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helix_dbos.patches import apply, changed_keys, diff, fold, overlay
+from helix_dbos.values.patches import apply, changed_keys, diff, fold, overlay
 
 keys = st.sampled_from(["a", "b", "-", "0", "a/b", "~1", ""])
 values = st.recursive(

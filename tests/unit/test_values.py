@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, TypeAdapter
 import helix_dbos
 from helix_dbos import HelixError, InvalidInputError, StoreLimits
 from helix_dbos.errors import describe
-from helix_dbos.values import check_id, dumps, loads, to_json_value
+from helix_dbos.values.json import check_id, dumps, loads, to_json_value
 
 
 class Colour(enum.Enum):

@@ -7,7 +7,7 @@ from helix_dbos.messages import APPROVAL, File, Text
 from helix_dbos.server.chat.replay import write_ending, write_steps
 from helix_dbos.server.chat.turns import Turn
 from helix_dbos.server.chat.writer import Writer
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 
 def ui_messages(turns: Sequence[Turn]) -> list[JsonObject]:

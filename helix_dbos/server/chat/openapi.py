@@ -2,7 +2,7 @@
 
 from helix_dbos.server.chat.streams import CLIENT_VERSION
 from helix_dbos.server.openapi import EVENTS, ID, TEXT, as_json, operation, parameter, record
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 _MESSAGE = record(
     {

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 from helix_dbos.answers import Answer
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.messages import File, Part, user_parts
-from helix_dbos.values import Json, JsonObject, check_id, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
 
 Stage: TypeAlias = Literal["running", "waiting", "asked", "answered", "settled"]
 """Where a tool part stands on the page. It is `answered` there until the server has said how it ended."""

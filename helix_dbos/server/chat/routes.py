@@ -16,7 +16,7 @@ from helix_dbos.server.gate import Caller, Gate
 from helix_dbos.server.origins import check_origin
 from helix_dbos.server.reading import sends_json
 from helix_dbos.server.responses import json_response
-from helix_dbos.values import check_id
+from helix_dbos.values.json import check_id
 
 _STOP_SECONDS = 2
 

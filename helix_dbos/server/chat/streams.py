@@ -13,7 +13,7 @@ from helix_dbos.server.chat.turns import Turn, turns_of
 from helix_dbos.server.chat.writer import Writer, error_chunks
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.responses import EventStream
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of
 from helix_dbos.wire.frames import frames_in
 from helix_dbos.wire.sse import encode_event, encode_json

@@ -8,7 +8,7 @@ from functools import cached_property
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, Message
 from helix_dbos.results import RUNNING, PendingCall, RunInfo, Snapshot, Status
-from helix_dbos.values import Json, dumps
+from helix_dbos.values.json import Json, dumps
 
 _REPLY = "reply-"
 

@@ -8,7 +8,7 @@ from helix_dbos.results import PendingKind
 from helix_dbos.server.chat.requests import WAITING, HeldCall, Stage
 from helix_dbos.server.chat.turns import own_call
 from helix_dbos.tools import FINISH
-from helix_dbos.values import Json, JsonObject, dumps
+from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.wire.scrubbing import scrub
 
 _NOT_WAITED_FOR = "This call is no longer waited for."

@@ -13,7 +13,7 @@ from helix_dbos.server.inspector.timeline import read_session
 from helix_dbos.server.reading import count
 from helix_dbos.server.responses import json_response
 from helix_dbos.server.routes import interrupt, retry, session_body, sse
-from helix_dbos.values import JsonObject, check_id
+from helix_dbos.values.json import JsonObject, check_id
 
 _PAGE = 50
 

@@ -13,7 +13,7 @@ from helix_dbos.messages import Message
 from helix_dbos.results import Checkpoint, Page, RunInfo, Snapshot
 from helix_dbos.server.inspector.records import record
 from helix_dbos.store.listing import MAX_PAGE
-from helix_dbos.values import JsonObject
+from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix

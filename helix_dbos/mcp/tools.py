@@ -1,0 +1,267 @@
+"""An MCP server's tools, as ordinary tools."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from helix_dbos.client.remote_address import checked_headers
+from helix_dbos.errors import HelixError, InvalidInputError, missing_extra
+from helix_dbos.limits import check_seconds
+from helix_dbos.mcp.server import OUTCOME_UNKNOWN, Listed, Server, address_of, name_of
+from helix_dbos.tools import FunctionTool, RequiresApproval, Tool, Toolset, check_name
+from helix_dbos.values.json import Json, clean_text, to_json_object
+from helix_dbos.values.shapes import Shape
+
+if TYPE_CHECKING:
+    from helix_dbos.mcp.connection import Connection
+
+_RELIST_SECONDS = 60.0
+_REACHING_SHARE = 0.9
+"""Of a call's timeout. Giving up before that runs out lets the call say that nothing was sent."""
+_logger = logging.getLogger("helix_dbos")
+
+
+def mcp_tools(
+    server: str | Sequence[str | os.PathLike[str]],
+    *,
+    name: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    prefix: str = "",
+    include: Collection[str] | Callable[[str], bool] | None = None,
+    requires_approval: RequiresApproval | Collection[str] = False,
+    approval_timeout: float | None = None,
+    idempotent: bool | Collection[str] = False,
+    timeout: float | None = 300.0,
+    connect_timeout: float = 30.0,
+) -> Toolset:
+    """Return an MCP server's tools, for an agent's `tools`. Nothing connects until a run needs them.
+
+    Options that take names take the server's own, without `prefix`.
+
+    Args:
+        server: A streamable HTTP URL, or a command and its arguments to run over stdio.
+        name: What errors call the server. By default the URL's origin, or the program.
+        headers: Sent with each request to a URL.
+        env: Added to a command's environment, which otherwise has only `PATH`, `HOME` and the like.
+        cwd: Where a command runs.
+        prefix: Put before each tool's name, to keep two servers' tools apart.
+        include: The names of the tools to offer, or a predicate of a name. By default all.
+        requires_approval: A bool, a predicate of the call, or the names of the tools that need it.
+        approval_timeout: Seconds after which an unanswered approval fails the call.
+        idempotent: Whether all tools, or which, may run again when a call's outcome is unknown.
+        timeout: Seconds that a call may take.
+        connect_timeout: Seconds that the server gets to start, to list its tools, and to answer a ping.
+    """
+    if find_spec("mcp") is None:
+        raise missing_extra("mcp", "mcp_tools()")
+    address = address_of(server)
+    if (env or cwd) if isinstance(address, str) else headers:
+        raise InvalidInputError("mcp_tools() takes headers with a URL, and env and cwd with a command.")
+    if not all(isinstance(text, str) for pair in (env or {}).items() for text in pair):
+        raise InvalidInputError("The names and values in an MCP server's env must be text.")
+    if prefix != "":
+        check_name(prefix, "The prefix of MCP tools")
+    check_seconds(timeout, "timeout")
+    check_seconds(approval_timeout, "approval_timeout")
+    check_seconds(connect_timeout or 0, "connect_timeout")
+    place = Server(
+        name=name or name_of(address),
+        address=address,
+        headers=checked_headers(headers or {}, "an MCP server"),
+        env=dict(env or {}),
+        cwd=None if cwd is None else os.fspath(cwd),
+        connect_timeout=connect_timeout,
+    )
+    policy = _Policy(
+        prefix=prefix,
+        include=include if callable(include) else _names(True if include is None else include, "include"),
+        requires_approval=requires_approval
+        if callable(requires_approval)
+        else _names(requires_approval, "requires_approval"),
+        idempotent=_names(idempotent, "idempotent"),
+        approval_timeout=approval_timeout,
+        timeout=timeout,
+    )
+    return _McpTools(place, policy)
+
+
+def _names(given: object, option: str) -> bool | frozenset[str]:
+    if isinstance(given, bool):
+        return given
+    if isinstance(given, str) or not isinstance(given, Collection) or not all(type(n) is str for n in given):
+        raise InvalidInputError(f"mcp_tools() takes a list of tool names for {option}, not {given!r}.")
+    return frozenset(given)
+
+
+def _chosen(choice: bool | frozenset[str], name: str) -> bool:
+    return choice if isinstance(choice, bool) else name in choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Policy:
+    """Which tools are offered, and on what terms."""
+
+    prefix: str
+    include: bool | frozenset[str] | Callable[[str], bool]
+    requires_approval: RequiresApproval | frozenset[str]
+    idempotent: bool | frozenset[str]
+    approval_timeout: float | None
+    timeout: float | None
+
+    def check_names(self, server: str, offered: Collection[str]) -> None:
+        """A misspelt name must not leave a tool without its approval."""
+        for option in ("include", "requires_approval", "idempotent"):
+            named = getattr(self, option)
+            if isinstance(named, frozenset) and (missing := named.difference(offered)):
+                raise InvalidInputError(
+                    f"{option} names '{min(missing)}', but MCP server '{server}' has no such tool. "
+                    f"Its tools are: {', '.join(offered) or 'none'}."
+                )
+
+    def offers(self, name: str) -> bool:
+        return self.include(name) if callable(self.include) else _chosen(self.include, name)
+
+    def approval(self, name: str) -> RequiresApproval:
+        choice = self.requires_approval
+        return choice if callable(choice) else _chosen(choice, name)
+
+
+def _model_names(prefix: str, names: Collection[str]) -> dict[str, str]:
+    """MCP allows names that providers refuse. Respell those, and keep any that then clash apart."""
+    spelt = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
+    uses = Counter(spelt.values())
+    for name, spelling in spelt.items():
+        if not 0 < len(spelling) <= 64 or (uses[spelling] > 1 and spelling != prefix + name):
+            spelt[name] = f"{spelling[:55]}_{hashlib.sha256(clean_text(name).encode()).hexdigest()[:8]}"
+    return spelt
+
+
+class _Line:
+    """One event loop's connection to a server, replaced whenever it stops answering."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._connections: list[Connection] = []  # The last is current; the others are finishing calls.
+
+    async def connection(self) -> "Connection":
+        if not self._connections:  # The import takes a second, which the loop cannot spare.
+            await asyncio.to_thread(import_module, "helix_dbos.mcp.connection")
+        from helix_dbos.mcp.connection import Connection
+
+        known = self._connections[-1:]
+        if known and await known[0].answers():
+            return known[0]
+        if known == self._connections[-1:]:  # Otherwise a call beside this one has replaced it.
+            closing = [old for old in self._connections if not old.task.done()]
+            self._connections = [*closing, Connection(self._server)]
+        return self._connections[-1]
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(connection.aclose() for connection in self._connections))
+
+
+class _McpTools(Toolset):
+    def __init__(self, server: Server, policy: _Policy) -> None:
+        self._server = server
+        self._policy = policy
+        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._tools: list[Tool] | None = None
+        self._listed_at = 0.0
+
+    def __repr__(self) -> str:
+        return f"mcp_tools({self._server.name!r})"
+
+    def _line(self) -> _Line:
+        if (loop := asyncio.get_running_loop()) not in self._lines:
+            self._lines[loop] = _Line(self._server)
+        return self._lines[loop]
+
+    async def load(self) -> Sequence[Tool]:
+        """Once there is a list, a server that is away fails only the calls that need it."""
+        if self._tools is None:
+            self._tools = await self._list_patiently()
+        elif time.monotonic() - self._listed_at > _RELIST_SECONDS:
+            self._listed_at = time.monotonic()  # Other runs go on with the old list meanwhile.
+            try:
+                async with asyncio.timeout(self._server.connect_timeout):
+                    self._tools = await self._list()
+            except (HelixError, TimeoutError) as error:
+                _logger.warning("Keeping the last list of tools of %r: %r", self, error)
+        return self._tools or ()
+
+    async def _list_patiently(self) -> list[Tool]:
+        """A run fails without a first list, so a server that may only be restarting gets `connect_timeout`."""
+        deadline = asyncio.get_running_loop().time() + self._server.connect_timeout
+        failure, pause = None, 0.0
+        while True:
+            try:
+                # The first try has its own limits, and says better what went wrong.
+                async with asyncio.timeout_at(deadline if failure else None):
+                    await asyncio.sleep(pause)
+                    return await self._list()
+            except HelixError as error:
+                if not error.retryable:
+                    raise
+                failure, pause = error, min(2 * pause + 0.1, 2)
+            except TimeoutError as late:
+                raise failure or late from None
+
+    async def _list(self) -> list[Tool]:
+        listed = {tool.name: tool for tool in await (await self._line().connection()).list_tools()}
+        self._listed_at = time.monotonic()
+        self._policy.check_names(self._server.name, listed)
+        names = _model_names(self._policy.prefix, [name for name in listed if self._policy.offers(name)])
+        return [self._tool(listed[name], spelling) for name, spelling in names.items()]
+
+    def _tool(self, listed: Listed, name: str) -> Tool:
+        what = f"The input of tool '{name}'"
+        return FunctionTool(
+            name=name,
+            description=clean_text(listed.description),
+            arguments=Shape({"type": "object", "properties": {}} | to_json_object(listed.schema, what), what),
+            function=partial(self._call, listed.name),
+            keywords=lambda arguments, context: {"arguments": arguments},
+            requires_approval=self._policy.approval(listed.name),
+            approval_timeout=self._policy.approval_timeout,
+            idempotent=_chosen(self._policy.idempotent, listed.name),
+            timeout=self._policy.timeout,
+        )
+
+    async def _reach(self) -> "Connection":
+        seconds = self._policy.timeout and self._policy.timeout * _REACHING_SHARE
+        try:
+            async with asyncio.timeout(seconds):
+                connection = await self._line().connection()
+                await connection.opened()
+                return connection
+        except TimeoutError:
+            raise self._server.unreachable(f"it did not answer in {seconds:g} s") from None
+
+    async def _call(self, name: str, arguments: dict[str, Json]) -> Json:
+        try:
+            return await (await self._reach()).call(name, arguments)
+        except HelixError as error:
+            if error.code != OUTCOME_UNKNOWN or not _chosen(self._policy.idempotent, name):
+                raise
+            cut = error
+        try:
+            return await (await self._reach()).call(name, arguments)
+        except HelixError as error:
+            raise (cut if error.retryable else error) from None  # The first try may have taken effect.
+
+    async def aclose(self) -> None:
+        self._tools = None
+        if line := self._lines.pop(asyncio.get_running_loop(), None):
+            await line.aclose()

@@ -1,0 +1,1 @@
+"""All that knows DBOS: the decorated functions, the queues, and its lifecycle."""

@@ -1,0 +1,1 @@
+"""What a run has while this process holds it: its journal, its scope and its stages."""

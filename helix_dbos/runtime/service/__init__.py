@@ -1,0 +1,1 @@
+"""The verbs, free of any transport. `Helix`, the routes and the command line all call these."""

@@ -1,0 +1,143 @@
+"""Reading runs: their results, their streams, and snapshots."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from helix_dbos.errors import InvalidInputError, ResultTimeoutError, StreamDropError, StreamTruncatedError
+from helix_dbos.limits import check_count, check_seconds
+from helix_dbos.results import RunResult, Snapshot
+from helix_dbos.runtime.streams.feed import Watch
+from helix_dbos.runtime.tasks import through_outages
+from helix_dbos.session.model import is_uuid
+from helix_dbos.store.loading import load_existing
+from helix_dbos.store.runs import RunPlace, RunRecord, find_run, read_run
+from helix_dbos.values.json import check_id
+from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, one_by_one
+
+if TYPE_CHECKING:
+    from helix_dbos.runtime.wiring import Runtime
+
+
+class Reads:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def run(self, session_id: str, run_id: str | None = None) -> RunRecord:
+        """How a run stands now, by default the current one."""
+        return await read_run(self._runtime.db, check_id(session_id, "The session id"), run_id)
+
+    async def result(
+        self, session_id: str, run_id: str | None = None, timeout: float | None = None
+    ) -> RunResult:
+        """Wait for a run's result, and type it if its agent is defined here."""
+        check_seconds(timeout, "timeout", zero=True)
+        agent, result = await self._wait(session_id, run_id, timeout)
+        known = self._runtime.known.get(agent)
+        return known.typed(result) if known else result
+
+    async def json_result(self, session_id: str, run_id: str | None = None) -> RunResult:
+        """Wait for a run's result, with its state and output as JSON."""
+        return (await self._wait(session_id, run_id, None))[1]
+
+    async def _wait(
+        self, session_id: str, run_id: str | None, timeout: float | None
+    ) -> tuple[str, RunResult]:
+        worker, checked = self._runtime.worker, check_id(session_id, "The session id")
+        agent = worker.agent_running(checked, run_id) if worker and is_uuid(run_id) else None
+        clock = asyncio.timeout(timeout or None)
+        try:
+            async with clock:
+                if agent is None or run_id is None:
+                    # Whoever holds a run's id knows that it exists, and waits out an outage with it.
+                    read = partial(self.run, session_id, run_id)
+                    record = await (through_outages(read) if run_id else read())
+                    if record.result is not None:
+                        return record.agent, record.result
+                    agent, run_id = record.agent, record.run_id
+                if timeout != 0:
+                    with self._runtime.feed.watch(run_id) as watch:
+                        await watch.next()
+                    return agent, await self._ended(session_id, watch)
+        except TimeoutError:
+            if not clock.expired():
+                raise
+        raise ResultTimeoutError(
+            f"The run of session '{session_id}' has not ended after {timeout} s. It goes on."
+        )
+
+    async def _ended(self, session_id: str, watch: Watch) -> RunResult:
+        result = watch.result or (await through_outages(partial(self.run, session_id, watch.run_id))).result
+        assert result is not None
+        return result
+
+    async def snapshot(self, session_id: str) -> Snapshot:
+        loaded = await load_existing(self._runtime.db, check_id(session_id, "The session id"))
+        session = loaded.session
+        staged = (session.staged.get(call.tool_call_id) for call in session.open_calls())
+        return Snapshot(
+            session_id=session.id,
+            run_id=session.run_id,
+            status=session.status,
+            messages=session.messages,
+            state=session.state,
+            pending=session.pending(),
+            stream_sequence=loaded.committed_head,
+            staged=[call.result for call in staged if call and call.result],
+            output=loaded.output,
+            error=loaded.error,
+        )
+
+    async def frames(
+        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+    ) -> AsyncGenerator[Frame, None]:
+        """Like `batches`, with a frame for each chunk."""
+        return one_by_one(await self.batches(session_id, from_sequence=from_sequence, run_id=run_id))
+
+    async def batches(
+        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+    ) -> AsyncGenerator[Frame | StoredChunks, None]:
+        """Open a stream. Anything wrong with the request is raised here, before the first frame.
+
+        The frames run from the cursor, or else the run's start, to one terminal frame when that run ends.
+        """
+        session_id = check_id(session_id, "The session id")
+        if from_sequence is not None:
+            check_count(from_sequence, "The stream cursor", minimum=0)
+        run = await find_run(self._runtime.db, session_id, run_id)
+        if from_sequence is not None and from_sequence > run.head:
+            raise InvalidInputError(f"The stream cursor is past the stream's last sequence, {run.head}.")
+        return self._batches(session_id, run, run.start_sequence if from_sequence is None else from_sequence)
+
+    async def _batches(
+        self, session_id: str, run: RunPlace, cursor: int
+    ) -> AsyncGenerator[Frame | StoredChunks, None]:
+        own = {"agentId": session_id, "agentType": run.agent}
+        live = False
+        try:
+            with self._runtime.feed.watch(run.run_id, cursor) as watch:
+                while True:
+                    if not live and cursor >= run.head:
+                        live = True
+                        yield CaughtUp(cursor)
+                    if (batch := await watch.next()) is None:
+                        break
+                    first, lines = batch
+                    cursor = first + len(lines) - 1
+                    yield StoredChunks(first, lines, own)
+            if not live:
+                yield CaughtUp(cursor)
+            result = await self._ended(session_id, watch)
+        except StreamTruncatedError as error:
+            yield Truncated(error.floor, error.detail)
+        except StreamDropError as error:
+            yield Fail(error, recoverable=True)
+        else:
+            yield (
+                Fail(result.error)
+                if result.error
+                else End(result.status, result.output, result.state, result.usage.to_json())
+            )

@@ -1,0 +1,1 @@
+"""The agent loop: the runner, the step and the model call."""

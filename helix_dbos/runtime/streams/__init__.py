@@ -1,0 +1,1 @@
+"""Storing tokens in batches, and waking the readers of a run."""

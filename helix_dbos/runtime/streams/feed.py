@@ -1,0 +1,190 @@
+"""Waking those who wait on a run. One query serves all of a process's waiters, and none holds a connection.
+
+A run in this process tells its waiters directly. Runs elsewhere are polled: that needs no NOTIFY, which
+serialises commits and does not pass a transaction pooler.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from helix_dbos.errors import HelixError, NotFoundError, StreamDropError, StreamTruncatedError, TransportError
+from helix_dbos.results import RunResult
+from helix_dbos.runtime.tasks import through_outages, wait_for_event
+from helix_dbos.store import stream_log
+from helix_dbos.store.database import Database
+from helix_dbos.store.stream_log import Stretch
+
+_STREAM_POLL_SECONDS = 0.02
+_RESULT_POLL_SECONDS = 0.05
+_INBOX_BYTES = 256_000
+
+
+class Watch:
+    """One waiter. With a cursor it gets the chunks after it; without, it only learns that the run ended."""
+
+    def __init__(self, db: Database, run_id: str, cursor: int | None) -> None:
+        self.run_id = run_id
+        self.tail = cursor
+        self.result: RunResult | None = None
+        self._db = db
+        self._inbox: list[str] = []
+        self._inbox_bytes = 0
+        self._end: int | None = None
+        self._error: HelixError | None = None
+        self._behind = cursor is not None  # The reader then reads for itself, at its own pace.
+        self._changed = asyncio.Event()
+
+    @property
+    def waiting(self) -> bool:
+        return not self._behind and self._end is None and self._error is None
+
+    def offer(self, first: int, lines: Sequence[str]) -> None:
+        """Take stored chunks if they come next and there is room."""
+        if self.tail is None or first + len(lines) - 1 <= self.tail:
+            return
+        if first > self.tail + 1 or self._inbox_bytes > _INBOX_BYTES:
+            self._behind = True
+        else:
+            fresh = lines[self.tail + 1 - first :]
+            self._inbox += fresh
+            self._inbox_bytes += sum(map(len, fresh))
+            self.tail += len(fresh)
+        self._changed.set()
+
+    def learn(self, stretch: Stretch, asked: int | None) -> None:
+        """Take what a read after cursor `asked` found."""
+        last = stretch.head if stretch.end is None else stretch.end
+        if not stretch.exists:
+            self.fail(NotFoundError("The session was deleted."))
+        elif asked is not None and asked == self.tail and asked < min(stretch.floor, last):
+            self.fail(truncated(asked, stretch.floor))
+        else:
+            self.offer(stretch.first, stretch.lines)
+            self.reach(last, ended=stretch.end is not None)
+
+    def reach(self, last: int, *, ended: bool) -> None:
+        """Note that the stream goes up to `last`."""
+        if ended:
+            self._end = last
+        if self.tail is not None and self.tail < last:
+            self._behind = True
+        if ended or self._behind:
+            self._changed.set()
+
+    def fail(self, error: HelixError) -> None:
+        self._error = error
+        self._changed.set()
+
+    async def next(self) -> tuple[int, list[str]] | None:
+        """The first sequence and the lines of the next chunks, or `None` once the run has ended."""
+        while not self._inbox:
+            if self._end is not None and (self.tail is None or self.tail >= self._end):
+                return None
+            if self._error is not None:
+                raise self._error
+            if self._behind:
+                self._behind, asked = False, self.tail
+                [stretch] = await through_outages(partial(self._read, asked))
+                self.learn(stretch, asked)
+            else:
+                await wait_for_event(self._changed, None)
+        lines, self._inbox, self._inbox_bytes = self._inbox, [], 0
+        return (self.tail or 0) - len(lines) + 1, lines
+
+    async def _read(self, after: int | None) -> list[Stretch]:
+        if self._error is not None:
+            raise self._error
+        return await stream_log.read(self._db, [(self.run_id, after)])
+
+
+def truncated(cursor: int, floor: int) -> StreamTruncatedError:
+    return StreamTruncatedError(
+        f"Chunks up to {floor} have expired, so the stream cannot go on from {cursor}. "
+        "Take a snapshot and follow from its stream sequence.",
+        floor=floor,
+    )
+
+
+class Feed:
+    """All of a process's watches."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._watches: dict[str, set[Watch]] = {}
+        self._local: Counter[str] = Counter()
+        self._wake = asyncio.Event()
+        self._closed = False
+
+    @contextmanager
+    def watch(self, run_id: str, cursor: int | None = None) -> Iterator[Watch]:
+        watch = Watch(self._db, run_id, cursor)
+        self._watches.setdefault(run_id, set()).add(watch)
+        if self._closed:
+            self.close()
+        elif run_id not in self._local:
+            self._wake.set()
+        try:
+            yield watch
+        finally:
+            self._watches[run_id].discard(watch)
+            if not self._watches[run_id]:
+                del self._watches[run_id]
+
+    def arrive(self, run_id: str, head: int) -> None:
+        """A run, whose stream is at `head`, is now being written by this process."""
+        self._local[run_id] += 1
+        for watch in self._watches.get(run_id, ()):
+            watch.reach(head, ended=False)
+
+    def publish(self, run_id: str, first: int, lines: Sequence[str]) -> None:
+        """Hand on chunks that are already durable."""
+        for watch in self._watches.get(run_id, ()):
+            watch.offer(first, lines)
+
+    def leave(self, run_id: str, head: int, result: RunResult | None) -> None:
+        """This process has stopped writing a run: it ended with `result`, or someone else will go on."""
+        self._local[run_id] -= 1
+        if not self._local[run_id]:
+            del self._local[run_id]
+        for watch in self._watches.get(run_id, ()):
+            watch.result = result
+            watch.reach(head, ended=result is not None)
+        if result is None:
+            self._wake.set()
+
+    async def poll(self) -> None:
+        """Serve the watches of runs that are elsewhere, for ever."""
+        while True:
+            remote = [
+                w for run_id, group in self._watches.items() if run_id not in self._local for w in group
+            ]
+            if not remote:
+                await wait_for_event(self._wake, None)
+                continue
+            await self._read([watch for watch in remote if watch.waiting])
+            streaming = any(watch.tail is not None for watch in remote)
+            await asyncio.sleep(_STREAM_POLL_SECONDS if streaming else _RESULT_POLL_SECONDS)
+
+    async def _read(self, watches: list[Watch]) -> None:
+        wanted = list(dict.fromkeys((watch.run_id, watch.tail) for watch in watches))
+        asked = [watch.tail for watch in watches]
+        try:
+            found = dict(zip(wanted, await stream_log.read(self._db, wanted) if wanted else (), strict=True))
+        except TransportError:
+            await asyncio.sleep(0.25)
+        except HelixError as error:
+            for watch in watches:
+                # A reader finds out for itself whether the fault is in its own stream.
+                watch.fail(error) if watch.tail is None else watch.reach(watch.tail + 1, ended=False)
+        else:
+            for watch, after in zip(watches, asked, strict=True):
+                watch.learn(found[watch.run_id, after], after)
+
+    def close(self) -> None:
+        self._closed = True
+        for group in self._watches.values():
+            for watch in group:
+                watch.fail(StreamDropError("This process is shutting down. The run goes on; attach again."))

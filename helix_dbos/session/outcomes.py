@@ -1,0 +1,205 @@
+"""The tool messages that the runtime writes, and what each tells the model."""
+
+from dataclasses import dataclass, field, replace
+
+from helix_dbos.answers import Answer
+from helix_dbos.errors import HelixError, StateSizeExceededError, describe, printable
+from helix_dbos.messages import APPROVAL, CLIENT_TOOL, SYNTHETIC, TOOL_FAILED, Message, ToolCall, ToolResult
+from helix_dbos.session.model import Question
+from helix_dbos.session.sizes import excess, name_keys
+from helix_dbos.store.stream_log import Line, line
+from helix_dbos.values.json import Json, JsonObject
+from helix_dbos.values.patches import Patch
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a call ended: its message, the state writes that go with it, and the error for the hooks."""
+
+    row: Message
+    writes: Patch = field(default_factory=list)
+    error: BaseException | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.row.tool_result.failed
+
+    def noting(self, question: Question | None) -> "Outcome":
+        """Record on the message that the call was put to someone, and what was decided."""
+        if question is None:
+            return self
+        note: JsonObject = {CLIENT_TOOL: True}
+        if question.kind == "approval":
+            answer = question.answer
+            decided = answer is not None and answer.kind != "timeout"
+            note = {APPROVAL: _decision(answer)} if answer and decided else {}
+        return replace(self, row=replace(self.row, metadata=self.row.metadata | note))
+
+
+def _decision(answer: Answer) -> JsonObject:
+    return {
+        "approved": answer.kind == "approved",
+        "by": answer.by,
+        "at": answer.at.isoformat(),
+        "reason": answer.value,
+    }
+
+
+def succeeded(
+    call: ToolCall, result: Json, writes: Patch | None = None, metadata: JsonObject | None = None
+) -> Outcome:
+    return Outcome(
+        Message("tool", (ToolResult(call.tool_call_id, call.tool_name, result),), metadata or {}),
+        writes or [],
+    )
+
+
+def failed(call: ToolCall, text: str, error: BaseException | None = None, **metadata: Json) -> Outcome:
+    result = ToolResult(call.tool_call_id, call.tool_name, {"error": printable(text)}, failed=True)
+    return Outcome(
+        Message("tool", (result,), {TOOL_FAILED: True, **metadata}),
+        error=error or HelixError(text, code="tool_failed"),
+    )
+
+
+def synthetic(
+    call: ToolCall, kind: str, text: str, error: BaseException | None = None, **facts: Json
+) -> Outcome:
+    return failed(call, text, error, **{SYNTHETIC: {"kind": kind, **facts}})
+
+
+def raised(call: ToolCall, error: BaseException) -> Outcome:
+    """The tool, or something that guards it, raised. A typed error keeps its detail."""
+    detail = (
+        {"errorDetail": getattr(error, "remote_detail", error.detail)}
+        if isinstance(error, HelixError)
+        else {}
+    )
+    return failed(call, describe(error), error, **detail)
+
+
+def invalid(call: ToolCall, problem: str) -> Outcome:
+    return synthetic(call, "invalid_call", f"Tool '{call.tool_name}' was not run. {problem}")
+
+
+def timed_out(call: ToolCall, seconds: float) -> Outcome:
+    text = f"Tool '{call.tool_name}' timed out after {seconds:g} seconds. It may have had effects."
+    return synthetic(call, "timeout", text, TimeoutError(text))
+
+
+def outcome_unknown(call: ToolCall) -> Outcome:
+    return synthetic(
+        call,
+        "outcome_unknown",
+        f"Tool '{call.tool_name}' was started, but its process stopped before a result was stored, so its "
+        "outcome is unknown. Check whether it took effect before calling it again.",
+    )
+
+
+def never_committed(call: ToolCall, starts: int) -> Outcome:
+    text = (
+        f"Tool '{call.tool_name}' was cut short {starts} times. None of its database writes were committed."
+    )
+    return synthetic(call, "not_executed", text, started=True)
+
+
+def not_executed(call: ToolCall, cause: str, *, started: bool = False) -> Outcome:
+    text = f"Tool '{call.tool_name}' was not executed: {cause}."
+    if started:
+        text = f"Tool '{call.tool_name}' was not executed to its end: {cause}. It had begun, and may have had effects."
+    return synthetic(call, "not_executed", text, started=started)
+
+
+def answered(call: ToolCall, question: Question) -> Outcome | None:
+    """The outcome that an answer settles by itself. An approval, or no answer, settles none."""
+    match question.answer:
+        case Answer(kind="result", value=result):
+            return succeeded(call, result)
+        case Answer(kind="error", value=text):
+            return failed(call, text or "The client reported a failure.")
+        case Answer(kind="denied", value=reason):
+            why = f" Reason: {reason}" if reason else ""
+            return synthetic(call, "denied", f"Tool '{call.tool_name}' was denied, and was not run.{why}")
+        case Answer(kind="timeout"):
+            what = "approval" if question.kind == "approval" else "the client's result"
+            return synthetic(call, "timeout", f"Tool '{call.tool_name}' timed out waiting for {what}.")
+    return None
+
+
+def result_too_large(call: ToolCall, refusal: StateSizeExceededError) -> Outcome:
+    text = (
+        f"Tool '{call.tool_name}' ran, but its result was too large to record: it is "
+        f"{excess(refusal.size_bytes, refusal.limit_bytes)} on a message. Return large data by reference."
+    )
+    return failed(call, text, _reworded(refusal, call, text))
+
+
+def write_rejected(call: ToolCall, refusal: StateSizeExceededError, note: str = "") -> Outcome:
+    size = excess(refusal.size_bytes, refusal.limit_bytes)
+    fact = (
+        f"its state write is {size}"
+        if refusal.operation == "stage"
+        else f"the state with its write would be {size}"
+    )
+    text = (
+        f"Tool '{call.tool_name}' ran, but {fact} (keys: {name_keys(refusal.changed_keys)}), so the write was "
+        f"discarded.{note} Store large values outside the agent's state and keep a reference."
+    )
+    return synthetic(
+        call,
+        "state_write_rejected",
+        text,
+        _reworded(refusal, call, text),
+        code=refusal.code,
+        operation=refusal.operation,
+        sizeBytes=refusal.size_bytes,
+        limitBytes=refusal.limit_bytes,
+        changedKeys=refusal.changed_keys,
+    )
+
+
+def write_lost(call: ToolCall, refusal: HelixError, *, committed: bool = False) -> Outcome:
+    """The call succeeded, but the step's writes could not be stored. Its own transaction may have `committed`."""
+    note = " Its database writes were committed, so do not repeat the call." if committed else ""
+    if isinstance(refusal, StateSizeExceededError):
+        return write_rejected(call, refusal, note)
+    text = f"Tool '{call.tool_name}' ran, but what it did could not be stored.{note} {refusal.message}"
+    return failed(call, text, refusal)
+
+
+def left_in_source(call: ToolCall) -> Outcome:
+    """A call that was open at the checkpoint from which its session was forked."""
+    text = (
+        f"Tool '{call.tool_name}' has no result here: this conversation was forked from another, in which it may "
+        "have run. Check whether it took effect before calling it again."
+    )
+    return synthetic(call, "outcome_unknown", text)
+
+
+def _reworded(refusal: StateSizeExceededError, call: ToolCall, text: str) -> HelixError:
+    record = refusal.to_json()
+    return HelixError.from_json(
+        {**record, "message": text, "fields": record["fields"] | {"tool_call_id": call.tool_call_id}}
+    )
+
+
+def start_line(call: ToolCall, step: int) -> Line:
+    return line(
+        "tool_start", step, toolCallId=call.tool_call_id, toolName=call.tool_name, arguments=call.arguments
+    )
+
+
+def end_line(row: Message, step: int) -> Line:
+    """The `tool_end` chunk that says what a tool message says."""
+    part = row.tool_result
+    told = {"error": part.result["error"]} if part.failed else {"result": part.result}
+    if SYNTHETIC in row.metadata:
+        told["reason"] = row.metadata[SYNTHETIC]["kind"]
+    return line(
+        "tool_end",
+        step,
+        toolCallId=part.tool_call_id,
+        toolName=part.tool_name,
+        success=not part.failed,
+        **told,
+    )

@@ -1,0 +1,1 @@
+"""Pure decisions: each takes a session as it stands, and says what to commit or do next."""

@@ -1,0 +1,130 @@
+"""One way to describe, check and convert JSON, whether it was declared as a type or as a JSON Schema."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+
+from helix_dbos.errors import InvalidInputError, describe
+from helix_dbos.values.json import Json, JsonObject, dumps, explain, to_json_value
+
+_TWO_EDGED = frozenset({"not", "oneOf", "if", "contains"})
+"""The keywords that can refuse a value because a part of their schema accepted it."""
+
+
+class _Untitled(GenerateJsonSchema):
+    """Leaves out the titles made from field names: they cost tokens and tell a model nothing."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Shape:
+    """The form of some JSON. `what` names it in errors."""
+
+    def __init__(self, declared: Any, what: str) -> None:
+        self.declared = declared
+        self.what = what
+        try:
+            self._adapter = None if isinstance(declared, dict) else TypeAdapter[Any](declared)
+        except (PydanticUserError, TypeError, NameError) as error:
+            raise InvalidInputError(f"{what} is not a type that pydantic can handle: {error}") from error
+
+    @cached_property
+    def schema(self) -> JsonObject:
+        """The JSON Schema. Raises `InvalidInputError` for a type that has none."""
+        if self._adapter is None:
+            return dict(self.declared)
+        try:
+            schema = self._adapter.json_schema(schema_generator=_Untitled)
+        except PydanticUserError as error:
+            raise InvalidInputError(f"{self.what} has no JSON Schema: {error.message}") from error
+        if "$ref" in schema:  # A recursive model. Providers want the object itself at the top.
+            schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+        return schema
+
+    def check_declaration(self) -> None:
+        """Refuse a type without a JSON Schema, or a schema that is none, now and not at its first use."""
+        from jsonschema import Draft202012Validator, SchemaError, validators
+
+        try:
+            kind: Any = validators.validator_for(self.schema, Draft202012Validator)
+            kind.check_schema(self.schema, format_checker=None)  # Its patterns need not be Python's.
+        except SchemaError as error:
+            raise InvalidInputError(
+                f"{self.what} is not a valid JSON Schema: {error.message[:300]}"
+            ) from error
+
+    def load(self, value: Json) -> Any:
+        """Check JSON that follows the schema, and return it as a fresh Python value. Errors name each field."""
+        return self._validate(value)
+
+    def dump(self, value: object, name: str) -> Json:
+        """The inverse of `load`. `name` is the root of the path that an error gives."""
+        return to_json_value(value, name, self._adapter, by_alias=True)
+
+    def store(self, value: object, name: str) -> Json:
+        """Convert a value to JSON under its field names. Aliases may differ between reading and writing."""
+        return to_json_value(value, name, self._adapter, by_alias=False)
+
+    def restore(self, value: Json, *, aliases: bool = False, extra: Literal["ignore"] | None = None) -> Any:
+        """The inverse of `store`. With `aliases`, a field may also be given as the schema has it."""
+        return self._validate(value, by_name=True, by_alias=aliases, extra=extra)
+
+    def _validate(self, value: Json, **naming: Any) -> Any:
+        if self._adapter is None:
+            self._check_schema(value)
+            return value
+        try:
+            return self._adapter.validate_json(dumps(value), **naming)
+        except ValidationError as error:
+            raise InvalidInputError(f"{self.what} is not valid: {explain(error)}") from error
+        except Exception as error:  # A validator of the user's raised something other than ValueError.
+            raise InvalidInputError(f"{self.what} is not valid: {describe(error)}") from error
+
+    def _check_schema(self, value: Json) -> None:
+        from jsonschema import Draft202012Validator, exceptions, validators
+        from referencing import Registry
+
+        def check(kind: Any) -> Any:
+            # An empty registry keeps a `$ref` from ever being fetched.
+            return exceptions.best_match(kind(self.declared, registry=Registry()).iter_errors(value))
+
+        try:
+            kind = validators.validator_for(self.declared, Draft202012Validator)
+            try:
+                problem = check(kind)
+            except re.error:
+                problem = check(_sparing_foreign_patterns(kind))
+        except Exception as error:
+            raise InvalidInputError(f"{self.what} has an unusable schema: {describe(error)}") from error
+        if problem is not None:
+            where = ".".join(map(str, problem.absolute_path)) or "value"
+            raise InvalidInputError(f"{self.what} is not valid: {where}: {problem.message[:300]}")
+
+
+def _sparing_foreign_patterns(kind: Any) -> Any:
+    """A validator class, for one use, that refuses nothing on account of a pattern that `re` cannot compile.
+
+    JSON Schema's patterns are ECMA-262's. Those that Python lacks are left to whoever owns the schema.
+    """
+    from jsonschema import validators
+
+    skipped = 0
+
+    def apply(keyword: str, *arguments: Any) -> Iterator[Any]:
+        nonlocal skipped
+        before = skipped
+        try:
+            errors = list(kind.VALIDATORS[keyword](*arguments) or ())
+        except re.error:
+            skipped += 1
+            return
+        if skipped == before or keyword not in _TWO_EDGED:
+            yield from errors
+
+    extend: Any = validators.extend
+    return extend(kind, {keyword: partial(apply, keyword) for keyword in kind.VALIDATORS})
