@@ -1,9 +1,18 @@
 import os
+import secrets
+from contextlib import AsyncExitStack
+from functools import partial
 
+import psycopg
 import pytest
 
+from helix_dbos import Helix
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.testing.databases import temporary_database
+from tests.support.replicas import replicas
+from tests.support.sql import as_role, execute
+
+__all__ = ["replicas"]
 
 
 @pytest.fixture
@@ -18,6 +27,72 @@ def empty_database_url(_helix_server_url):
     """A fresh database that has not been migrated."""
     with temporary_database(_helix_server_url) as url:
         yield url
+
+
+@pytest.fixture
+async def serve(helix_database_url):
+    """Opens a Helix for some agents, until the test ends."""
+    async with AsyncExitStack() as stack:
+
+        async def serve(*agents, url=helix_database_url, **options):
+            options.setdefault("drain_timeout", 0.2)
+            return await stack.enter_async_context(Helix(url, agents=agents, **options))
+
+        yield serve
+
+
+@pytest.fixture
+def sql(helix_database_url):
+    """Runs a statement as the database's owner, and returns any rows."""
+    with psycopg.connect(helix_database_url, autocommit=True) as connection:
+
+        def sql(statement, *values):
+            cursor = connection.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+        yield sql
+
+
+@pytest.fixture
+def url(helix_database_url):
+    return helix_database_url
+
+
+@pytest.fixture
+async def web(url):
+    """A process that starts and reads runs, and executes none."""
+    async with Helix(url, worker=False) as helix:
+        yield helix
+
+
+@pytest.fixture
+def app(helix_database_url):
+    """Makes a `Helix` on the test's database that does not wait for hanging tools as it closes."""
+    return partial(Helix, helix_database_url, drain_timeout=0.2)
+
+
+@pytest.fixture
+def lab_database_url(_helix_server_url, _helix_template_url):
+    """A second migrated database, for another service."""
+    with temporary_database(_helix_server_url, copy_of=_helix_template_url) as url:
+        yield url
+
+
+@pytest.fixture
+def make_role(_helix_server_url):
+    """Make login roles. Ask for this before a database, so that the database is dropped before they are."""
+    names = []
+
+    def make(url, prefix="app"):
+        name = f"{prefix}_{secrets.token_hex(4)}"
+        quoted = '"' + name.replace('"', '""') + '"'
+        execute(url, f"CREATE ROLE {quoted} LOGIN PASSWORD 'secret'")
+        names.append(quoted)
+        return name, as_role(url, name, "secret")
+
+    yield make
+    for name in names:
+        execute(_helix_server_url, f"DROP ROLE {name}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,9 +2,6 @@ import pytest
 
 from tests.faults import workload
 from tests.faults.audit import audit
-from tests.support.replicas import replicas
-
-__all__ = ["replicas"]
 
 
 @pytest.fixture

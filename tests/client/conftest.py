@@ -1,0 +1,3 @@
+from tests.server.conftest import database_url, helix, sid, site
+
+__all__ = ["database_url", "helix", "sid", "site"]

@@ -1,0 +1,3 @@
+from tests.cli.conftest import helix
+
+__all__ = ["helix"]

@@ -1,0 +1,183 @@
+"""The inspector's flows, in Chromium. It is mounted under a prefix, as an app would mount it."""
+
+import re
+
+import psycopg
+import pytest
+from playwright.async_api import expect
+from starlette.routing import Mount, Router
+
+from helix_dbos import Helix
+from tests.cli.agents import desk
+from tests.support.browser import browser_page
+from tests.support.replicas import QUICK_FAILOVER, Replicas
+from tests.support.serving import serving
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+@pytest.fixture
+async def page(helix):
+    """A page whose base URL is the inspector's. It may ask for nothing outside that, nor break the CSP."""
+    app = Router([Mount("/admin/agents", helix.inspector(authorize=lambda request: "manager-4"))])
+    async with serving(app) as origin, browser_page(base_url=f"{origin}/admin/agents/") as page:
+        requested, logged = [], []
+        page.on("request", lambda request: requested.append(request.url))
+        page.on("console", lambda message: logged.append(message.text))
+        yield page
+        assert all(address.startswith(f"{origin}/admin/agents") for address in requested)
+        assert not [text for text in logged if "Content Security Policy" in text]
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def status_becomes(page, status):
+    await expect(page.get_by_role("status", name="Status")).to_have_text(status)
+
+
+async def tab_to(page, target):
+    await expect(target).to_be_visible()
+    for _ in range(30):
+        await page.keyboard.press("Tab")
+        if await target.evaluate("node => node === document.activeElement"):
+            return
+    pytest.fail(f"The keyboard cannot reach {target}")
+
+
+async def test_sessions_are_listed_filtered_and_opened(helix, page):
+    await helix.run(desk, "delegate hello", session_id="a/b?c#d", user_id="u1", metadata={"plan": "pro"})
+    await page.goto("/admin/agents")
+    ids = page.locator("tbody td:first-child")
+    await expect(ids).to_have_text(["a/b?c#d"])
+    await helix.run(desk, "refund 7", session_id="waiting", user_id="u2")
+    await expect(ids).to_have_text(["waiting", "a/b?c#d"])
+
+    await page.get_by_label("Status").select_option("paused")
+    await button(page, "Filter").click()
+    await expect(ids).to_have_text(["waiting"])
+    await page.goto("#/sessions?metadata=nonsense")
+    await expect(page.get_by_role("alert")).to_contain_text("must be a JSON object")
+    await page.get_by_label("Metadata").fill('{"plan": "pro"}')
+    await page.keyboard.press("Enter")
+    await expect(ids).to_have_text(["a/b?c#d"])
+
+    await ids.get_by_role("link").click()
+    await expect(page.get_by_label("Timeline")).to_contain_text("Done: Reply 1: hello")
+    await expect(page.locator(".ended")).to_contain_text(re.compile(r"3 requests.*2,400 in, 68 out.*\d m?s"))
+    await expect(page.get_by_label("Send a message")).to_have_count(0)
+    await page.get_by_label("Children").get_by_role("link").click()
+    await expect(page.get_by_label("Session", exact=True)).to_contain_text("Agentclerk")
+
+
+async def test_the_inbox_is_worked_through_by_keyboard_alone(helix, page):
+    await helix.run(desk, f"refund {2**60 + 1} 8", session_id="s")
+    await page.goto("")
+    await tab_to(page, page.get_by_role("link", name="Inbox 2"))
+    await page.keyboard.press("Enter")
+    cards = page.get_by_role("article")
+    await expect(cards.first).to_contain_text(str(2**60 + 1))
+    await tab_to(page, button(cards.first, "Approve"))
+    await page.keyboard.press("Enter")
+    await expect(cards).to_have_count(1)
+
+    await tab_to(page, page.get_by_label("Reason for denying"))
+    await page.keyboard.type("too ")
+    async with page.expect_response("**/api/inbox"):  # A refresh must not take the typing or the focus.
+        pass
+    await page.keyboard.type("late")
+    await tab_to(page, button(page, "Deny"))
+    await page.keyboard.press("Space")
+    await expect(page.get_by_text("Nothing is waiting.")).to_be_visible()
+
+    assert (await helix.result("s")).state.refunded == [2**60 + 1]
+    await page.goto("#/session?id=s")
+    for fact in ("approved by manager-4", "denied by manager-4: too late", "state/refunded"):
+        await expect(page.get_by_label("Timeline")).to_contain_text(fact)
+
+
+async def test_a_run_is_watched_live_stopped_and_resumed(helix, page, tmp_path):
+    await helix.run(desk, "hello", session_id="s")
+    await page.goto("#/session?id=s")
+    await status_becomes(page, "completed")
+    await helix.start(desk, f"wait {tmp_path}/go", session_id="s")
+    await expect(page.locator(".live")).to_contain_text("First half.")
+    await button(page, "Stop").click()
+    await status_becomes(page, "interrupted")
+    await expect(page.locator(".live")).to_have_count(0)
+    await button(page, "Resume").click()
+    await expect(page.locator(".live .text")).to_have_text("First half.")
+    (tmp_path / "go").touch()
+    await status_becomes(page, "completed")
+    await expect(page.locator("[data-role=assistant] .text")).to_have_text(
+        ["Reply 1: hello", "First half.", "First half. Second half."]
+    )
+
+
+async def test_a_failure_is_typed_and_can_be_retried_and_forked(helix, page, tmp_path):
+    await helix.run(desk, "hello", session_id="s")
+    await helix.run(desk, f"fail {tmp_path}/mended", session_id="s")
+    await page.goto("#/session?id=s")
+    await expect(page.locator(".box.error")).to_have_text("provider_rejected The model refused.")
+    (tmp_path / "mended").touch()
+    await button(page, "Retry").click()
+    await expect(page.locator(".text").last).to_have_text("Reply 2: fail")
+
+    await button(page, "Fork from checkpoint 2").click()
+    await expect(page.get_by_role("heading", level=1)).not_to_have_text("s")
+    await expect(page.locator(".text")).to_have_text(["hello", "Reply 1: hello"])
+    assert len((await helix.sessions()).items) == 2
+
+
+def replica_of(url):
+    return Helix(url, agents=[desk], **QUICK_FAILOVER)
+
+
+class TestFromAProcessThatRunsNothing:
+    @pytest.fixture
+    async def helix(self, url):
+        async with Helix(url, worker=False) as helix:
+            yield helix
+
+    async def test_a_takeover_is_shown_and_the_dead_attempts_text_is_not(self, url, helix, page, tmp_path):
+        with Replicas(tmp_path / "replicas") as replicas:
+            first = await replicas.start(replica_of, url)
+            await helix.start("desk", f"stumble {tmp_path}/mark", session_id="s")
+            await page.goto("#/session?id=s")
+            await expect(page.locator(".live")).to_contain_text("A false start")
+            first.kill()
+            (tmp_path / "mark").touch()
+            await replicas.start(replica_of, url)
+            await status_becomes(page, "completed")
+        await expect(page.locator(".run")).to_contain_text("takeover")
+        await expect(page.locator("[data-role=assistant] .text")).to_have_text(["Reply 1: stumble"])
+
+
+async def test_text_is_only_text_and_context_never_leaves_the_server(helix, page):
+    options = {"user_id": MARKUP, "metadata": {MARKUP: MARKUP}, "context": {"tenant": "trusted-value"}}
+    await helix.run(desk, f"parrot {MARKUP}\u202e\u200f", session_id=MARKUP, **options)
+    answers = set()
+    page.on("response", lambda response: answers.add(response.url))
+    await page.goto("")
+    await page.get_by_role("link", name=MARKUP).click()
+    await expect(page.get_by_label("Timeline")).to_contain_text(f"ValueError: {MARKUP}\\u202e\\u200f")
+    await expect(page.locator("main img, main b")).to_have_count(0)
+    assert any("api/session?" in address for address in answers)
+    for address in list(answers):
+        assert "trusted-value" not in await (await page.request.get(address)).text()
+
+
+async def test_a_long_history_is_shown_from_its_end_and_a_damaged_one_says_so(url, helix, page):
+    for _ in range(51):
+        await helix.run(desk, "hello", session_id="s")
+    await page.goto("#/session?id=s")
+    await expect(page.locator(".run h2").first).to_have_text("Run 2")
+    await page.get_by_role("button", name="Show earlier").click()
+    await expect(page.locator(".run h2").first).to_have_text("Run 1")
+
+    with psycopg.connect(url) as connection:
+        connection.execute("DELETE FROM helix.agent_messages WHERE position = 1")
+    await page.reload()
+    await expect(page.locator(".box.error")).to_contain_text("state_history_incomplete")
+    await expect(page.locator(".run")).to_have_count(51)

@@ -1,0 +1,142 @@
+"""Behind PgBouncer in transaction mode, and as a role that may only read and write rows."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import psycopg
+import pytest
+from sqlalchemy import text
+
+from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
+from helix_dbos.runtime.cluster.retention import expire, prune
+from helix_dbos.store.location import parameters_of
+from helix_dbos.testing import Call, CuttingProxy
+from tests.support.agents import agent_calling, all_chunks, streamed_text
+from tests.support.deployments import app, hanging
+from tests.support.operating import column, count, echo, sql, tool_results
+from tests.support.programs import require
+from tests.support.sql import changed
+from tests.support.waiting import eventually_sync
+
+SERVER_CONNECTIONS = 5
+
+
+@pytest.fixture
+def pooled(empty_database_url):
+    """The URL of a PgBouncer that has few server connections, and no support for prepared statements."""
+    program = require("pgbouncer")
+    target = parameters_of(empty_database_url)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        config = Path(folder, "pgbouncer.ini")
+        config.write_text(
+            f"[databases]\n{target['dbname']} = {' '.join(f'{name}={value}' for name, value in target.items())}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            f"pool_mode = transaction\ndefault_pool_size = {SERVER_CONNECTIONS}\nserver_round_robin = 1\n"
+            "log_connections = 0\nlog_disconnections = 0\n"
+        )
+        # It refuses to run as root.
+        with subprocess.Popen([program, config], user="nobody" if os.geteuid() == 0 else None) as pooler:
+            try:
+                eventually_sync(lambda: listens(port))
+                yield changed(empty_database_url, host="127.0.0.1", port=str(port))
+            finally:
+                pooler.kill()
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@tool(requires_approval=True, transactional=True)
+async def pay(ctx: ToolContext) -> str:
+    """Pay."""
+    await ctx.db.execute(text("INSERT INTO payments VALUES (:session)"), {"session": ctx.session_id})
+    return "paid"
+
+
+async def use_everything(url, schema):
+    """Eight turns are enough for psycopg to prepare a statement, if it is let."""
+    batch = echo("batch", queue=QueueLimits(concurrency=3, max_starts=100, period=0.1))
+    calls = [Call("pay"), Call("helper", {"message": "hi"})]
+    agent = agent_calling(*calls, tools=[pay, echo("helper").as_tool()])
+    async with Helix(url, agents=[agent, batch], schema=schema) as helix:
+
+        async def turn(session_id):
+            [call] = (await helix.run(agent, "go", session_id=session_id)).pending
+            await helix.approve(session_id, call.tool_call_id)
+            assert streamed_text(await all_chunks(helix, session_id), session_id) == "done"
+
+        await asyncio.gather(*(turn(f"s{n}") for n in range(8)))
+        async with await psycopg.AsyncConnection.connect(url, prepare_threshold=None) as connection:
+            runs = [await helix.start(batch, "hi", transaction=connection) for _ in range(8)]
+        assert {(await run.result()).text for run in runs} == {"echo hi"}
+        await helix.fork("s0", (await helix.checkpoints("s0")).items[-1].id)
+        await helix.delete("s1")
+        assert (await expire(helix._runtime, timedelta())).workflows > 0
+        assert (await helix.health()).ok
+    async with Helix(url, schema=schema, worker=False) as helix:
+        assert (await prune(helix._runtime, timedelta())).sessions == 16
+    assert count(url, "payments") == 8
+    assert count(url, f'"{schema}".workflow_status') == 0
+
+
+async def test_everything_works_behind_pgbouncer_and_leaves_no_setting_on_its_connections(pooled, caplog):
+    migrate(pooled)
+    sql(pooled, "CREATE TABLE payments (session text)")
+    await use_everything(pooled, "helix")
+
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+    leftovers = """
+        SELECT name FROM pg_settings WHERE source = 'session' AND name <> ALL ('{application_name,client_encoding}')
+        UNION ALL SELECT name FROM pg_prepared_statements UNION ALL SELECT pg_listening_channels()
+    """
+    for _ in range(2 * SERVER_CONNECTIONS):
+        assert column(pooled, leftovers) == []
+
+
+async def test_a_replica_frozen_in_dbos_transaction_behind_pgbouncer_is_replaced(pooled, replicas):
+    migrate(pooled)
+    async with Helix(pooled, worker=False) as web:
+        with CuttingProxy(pooled) as proxy:
+            frozen = await replicas.start(app, proxy.url, only=["batch"], env=hanging("work"))
+            dequeue = proxy.hold(b"FOR UPDATE NOWAIT", on_fire=frozen.freeze)
+            run = await web.start("batch", "go")
+            await dequeue.wait_async()
+            await dequeue.release_async()
+            heir = await replicas.start(app, pooled, only=["batch"])
+
+            await run.result(timeout=45)
+            assert await tool_results(web, run.session_id) == [heir.pid]
+
+
+async def test_everything_works_whatever_the_databases_date_style(empty_database_url, caplog):
+    [name] = column(empty_database_url, "SELECT current_database()")
+    for setting in ("DateStyle = 'SQL, DMY'", "IntervalStyle = 'iso_8601'", "TimeZone = 'Asia/Kolkata'"):
+        sql(empty_database_url, f'ALTER DATABASE "{name}" SET {setting}')
+    migrate(empty_database_url)
+    sql(empty_database_url, "CREATE TABLE payments (session text)")
+    await use_everything(empty_database_url, "helix")
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+async def test_everything_works_for_a_role_with_row_privileges_only(make_role, empty_database_url):
+    role, url = make_role(empty_database_url)
+    migrate(empty_database_url, schema="Agents-2", grant=role)
+    sql(
+        empty_database_url,
+        f"CREATE TABLE payments (session text); GRANT SELECT, INSERT ON payments TO {role}",
+    )
+    sql(empty_database_url, "REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    with CuttingProxy(url) as proxy:
+        ddl = [proxy.cut(verb) for verb in (b"CREATE ", b"ALTER ", b"DROP ", b"TRUNCATE ")]
+        await use_everything(proxy.url, "Agents-2")
+    assert not any(statement.fired for statement in ddl)
