@@ -8,13 +8,13 @@ from starlette.responses import Response
 
 from helix_dbos.errors import HelixError, NotFoundError, StaleStateError
 from helix_dbos.results import SessionInfo, Snapshot
-from helix_dbos.server.chat.replay import write_steps
+from helix_dbos.server.chat.feeding import write_steps
 from helix_dbos.server.chat.requests import Continue
 from helix_dbos.server.chat.streams import following, rest_of, writer_for, written
-from helix_dbos.server.chat.turns import Turn, is_reply_id, turns_of
 from helix_dbos.server.chat.writer import Writer
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.responses import log
+from helix_dbos.session.turns import Turn, is_reply_id, turns_of
 from helix_dbos.store.loading import load_existing
 
 _REASONS = {

@@ -4,9 +4,9 @@ import base64
 from collections.abc import Sequence
 
 from helix_dbos.messages import APPROVAL, File, Text
-from helix_dbos.server.chat.replay import write_ending, write_steps
-from helix_dbos.server.chat.turns import Turn
+from helix_dbos.server.chat.feeding import write_ending, write_steps
 from helix_dbos.server.chat.writer import Writer
+from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 
 

@@ -11,8 +11,8 @@ from helix_dbos.messages import File, Part, Text, part_to_json
 from helix_dbos.results import SessionInfo
 from helix_dbos.server.chat.requests import Said, Send
 from helix_dbos.server.chat.streams import following, read_turns, replayed, writer_for
-from helix_dbos.server.chat.turns import Turn, reply_id, turns_of
 from helix_dbos.server.gate import Caller
+from helix_dbos.session.turns import Turn, reply_id, turns_of
 from helix_dbos.store.loading import load
 from helix_dbos.wire.bodies import input_from_json
 

@@ -7,12 +7,12 @@ from starlette.responses import Response
 
 from helix_dbos.errors import StreamDropError
 from helix_dbos.results import RunInfo, Snapshot
-from helix_dbos.server.chat.replay import Follower, write_ending, write_steps
+from helix_dbos.server.chat.feeding import Follower, write_ending, write_steps
 from helix_dbos.server.chat.requests import HeldCall
-from helix_dbos.server.chat.turns import Turn, turns_of
 from helix_dbos.server.chat.writer import Writer, error_chunks
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.responses import EventStream
+from helix_dbos.session.turns import Turn, turns_of
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of
 from helix_dbos.wire.frames import frames_in

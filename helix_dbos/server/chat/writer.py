@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from helix_dbos.answers import Answer
 from helix_dbos.results import PendingKind
 from helix_dbos.server.chat.requests import WAITING, HeldCall, Stage
-from helix_dbos.server.chat.turns import own_call
+from helix_dbos.session.turns import own_call
 from helix_dbos.tools import FINISH
 from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.wire.scrubbing import scrub

@@ -2,9 +2,9 @@
 
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import Message, Reasoning, Text
-from helix_dbos.server.chat.turns import Turn
 from helix_dbos.server.chat.writer import Writer
 from helix_dbos.session.outcomes import end_line
+from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of, is_from_client, with_public_error
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, End, Fail, Frame, Truncated
