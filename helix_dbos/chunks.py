@@ -105,6 +105,8 @@ class ToolEnd(_CallChunk):
     result: Json = None
     error: str | None = None
     reason: str | None = None
+    from_client: bool = False
+    """Whether `error` is what the client reported for its own tool."""
 
 
 class StatePatch(_Chunk):

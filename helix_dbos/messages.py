@@ -149,6 +149,11 @@ class Message:
         return self.parts[0]
 
 
+def is_from_client(row: Message) -> bool:
+    """Whether a tool message says what a client answered, which has no secret of the server's to scrub."""
+    return CLIENT_TOOL in row.metadata and not row.metadata.keys() & {SYNTHETIC, "errorDetail"}
+
+
 def user_parts(content: UserInput) -> tuple[Part, ...]:
     """Check a caller's message and return its parts."""
     items = content if isinstance(content, list | tuple) else [content]

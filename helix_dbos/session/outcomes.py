@@ -4,7 +4,16 @@ from dataclasses import dataclass, field, replace
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, StateSizeExceededError, describe, printable
-from helix_dbos.messages import APPROVAL, CLIENT_TOOL, SYNTHETIC, TOOL_FAILED, Message, ToolCall, ToolResult
+from helix_dbos.messages import (
+    APPROVAL,
+    CLIENT_TOOL,
+    SYNTHETIC,
+    TOOL_FAILED,
+    Message,
+    ToolCall,
+    ToolResult,
+    is_from_client,
+)
 from helix_dbos.session.model import Question
 from helix_dbos.session.sizes import excess, name_keys
 from helix_dbos.store.stream_log import Line, line
@@ -195,6 +204,8 @@ def end_line(row: Message, step: int) -> Line:
     told = {"error": part.result["error"]} if part.failed else {"result": part.result}
     if SYNTHETIC in row.metadata:
         told["reason"] = row.metadata[SYNTHETIC]["kind"]
+    if part.failed and is_from_client(row):
+        told["fromClient"] = True
     return line(
         "tool_end",
         step,

@@ -14,6 +14,7 @@ from helix_dbos.messages import (
     Text,
     ToolResult,
     UserInput,
+    is_from_client,
     part_from_json,
     part_to_json,
     user_parts,
@@ -21,7 +22,6 @@ from helix_dbos.messages import (
 from helix_dbos.results import Page, PendingCall, RunResult, Snapshot, Status
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.failures import (
-    is_from_client,
     run_error_from_json,
     run_error_to_json,
     with_public_detail,

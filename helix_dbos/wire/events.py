@@ -4,7 +4,7 @@ import re
 
 from helix_dbos.errors import HelixError, StreamDropError, StreamTruncatedError
 from helix_dbos.values.json import Json, JsonObject, dumps, loads
-from helix_dbos.wire.failures import public_detail, run_error_from_json, run_error_to_json, with_public_error
+from helix_dbos.wire.failures import public_chunk, public_detail, run_error_from_json, run_error_to_json
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, End, Fail, Frame, StoredChunks, Truncated, frames_in
 from helix_dbos.wire.sse import Event, encode_json
 
@@ -20,7 +20,7 @@ def encode_frame(frame: Frame) -> bytes:
         case ChunkFrame(sequence, {"type": "rewound", **rewind}):
             return encode_json(rewind, name="rewound", id=sequence)
         case ChunkFrame(sequence, chunk):
-            chunk = with_public_error(chunk) if chunk["type"] == "tool_end" else chunk
+            chunk = public_chunk(chunk) if chunk["type"] == "tool_end" else chunk
             return encode_json({"sequence": sequence, "chunk": chunk}, name="chunk", id=sequence)
         case CaughtUp(head):
             return encode_json({"head": head}, name="caught-up")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pydantic.alias_generators import to_camel, to_snake
 
 from helix_dbos.errors import CompletionUnsupportedError, ErrorDetail, HelixError, StateSizeExceededError
-from helix_dbos.messages import CLIENT_TOOL, SYNTHETIC, Message
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.scrubbing import scrub
 
@@ -84,17 +83,17 @@ def public_detail(detail: ErrorDetail) -> ErrorDetail:
     return {**detail, "message": scrub(detail["message"])}
 
 
-def is_from_client(row: Message) -> bool:
-    """Whether a tool message says what a client answered, which has no secret of the server's to scrub."""
-    return CLIENT_TOOL in row.metadata and not row.metadata.keys() & {SYNTHETIC, "errorDetail"}
-
-
 def with_public_error(told: Json) -> Json:
     """A failed call's report as a client may see it. A tool's exception can quote a statement or a path."""
     match told:
         case {"error": str(text)}:
             return {**told, "error": scrub(text)}
     return told
+
+
+def public_chunk(chunk: JsonObject) -> JsonObject:
+    """A chunk as a client may see it. An error that a client reported is left whole."""
+    return chunk if chunk.get("fromClient") is True else with_public_error(chunk)
 
 
 def with_public_detail(holder: JsonObject, key: str) -> JsonObject:

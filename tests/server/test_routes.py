@@ -70,6 +70,14 @@ async def test_a_tools_exception_reaches_the_model_whole_and_a_client_scrubbed(s
     assert streamed.endswith("[url] said no in [path] to [sql]")
 
 
+async def test_a_clients_own_error_is_flagged_and_streamed_whole(site, sid):
+    text = "Page /settings/billing not found"
+    [call] = (await site.client.run("desk", "locate", session_id=sid)).pending
+    await site.client.submit_tool_result(sid, call.tool_call_id, error=text)
+    [end] = [chunk async for chunk in site.client.stream(sid) if chunk.type == "tool_end"]
+    assert (end.error, end.from_client) == (text, True)
+
+
 @pytest.mark.parametrize("route", [START, RESUME, RETRY], ids=str)
 async def test_a_repeated_key_returns_the_first_run(site, helix, sid, route):
     await route.prepare(helix, sid)

@@ -6,7 +6,7 @@ from helix_dbos.server.chat.writer import Writer
 from helix_dbos.session.outcomes import end_line
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
-from helix_dbos.wire.failures import failure_of, is_from_client, with_public_error
+from helix_dbos.wire.failures import failure_of, public_chunk
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, End, Fail, Frame, Truncated
 
 _DELTAS = {"text_delta": "text", "thinking": "reasoning"}
@@ -29,7 +29,7 @@ def write_steps(writer: Writer, turn: Turn, *, first: int = 0) -> None:
 def _write_results(writer: Writer, turn: Turn, step: Message) -> None:
     for call in step.calls:
         if (row := turn.results.get(call.tool_call_id)) and writer.is_open(call.tool_call_id):
-            writer.end_call(end_line(row, 0).body, from_client=is_from_client(row))
+            writer.end_call(end_line(row, 0).body)
 
 
 def write_ending(writer: Writer, turn: Turn) -> None:
@@ -107,6 +107,6 @@ class Follower:
 
     def _child_chunk(self, chunk: JsonObject) -> None:
         """A sub-agent's work is not in this history, so it is no part of the message, but for what it asked."""
-        self._writer.data("subagent", with_public_error(chunk), transient=True)
+        self._writer.data("subagent", public_chunk(chunk), transient=True)
         if chunk["type"] == "tool_end":
             self._writer.end_call(chunk)

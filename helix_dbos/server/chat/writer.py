@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from helix_dbos.answers import Answer
 from helix_dbos.results import PendingKind
 from helix_dbos.server.chat.requests import WAITING, HeldCall, Stage
 from helix_dbos.session.turns import own_call
 from helix_dbos.tools import FINISH
 from helix_dbos.values.json import Json, JsonObject, dumps
-from helix_dbos.wire.scrubbing import scrub
+from helix_dbos.wire.failures import public_chunk
 
 _NOT_WAITED_FOR = "This call is no longer waited for."
 
@@ -22,7 +21,6 @@ class _Call:
     in_last_step: bool = True
     """Newer clients look an input up in the last step only, and would add an earlier call a second time."""
     approval: bool = False
-    answer: Answer | None = None
 
 
 class Writer:
@@ -34,7 +32,7 @@ class Writer:
     def __init__(self, message_id: str, held: Iterable[HeldCall] = (), *, can_reset: bool = False) -> None:
         self._can_reset = can_reset
         self._calls = {
-            call.id: _Call(call.name, call.input, call.stage, call.in_last_step, call.approval, call.answer)
+            call.id: _Call(call.name, call.input, call.stage, call.in_last_step, call.approval)
             for call in held
         }
         self._in_step = self._replying = False
@@ -131,7 +129,7 @@ class Writer:
             if call.stage == "waiting" and call.in_last_step:
                 self._input(call_id, "running")
 
-    def end_call(self, end: JsonObject, *, from_client: bool = False) -> None:
+    def end_call(self, end: JsonObject) -> None:
         """Show what a `tool_end` chunk says, if the page has that call. A client's own error stays whole."""
         call_id = end["toolCallId"]
         if (call := self._calls.get(call_id)) is None:
@@ -141,9 +139,7 @@ class Writer:
         elif end["success"]:
             self._output(call_id, end.get("result"), "settled")
         else:
-            error = end.get("error") or ""
-            echoed = call.answer is not None and call.answer.value == error
-            self._fail(call_id, error if from_client or echoed else scrub(error))
+            self._fail(call_id, public_chunk(end).get("error") or "")
         self.close_calls(under=call_id)
 
     def close_calls(self, *, under: str | None = None) -> None:
