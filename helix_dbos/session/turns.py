@@ -1,4 +1,4 @@
-"""A history as a page sees it: turns, each a user's message and one reply, however many runs that took."""
+"""A history as turns. Each is a user's message and one reply, however many runs that reply took."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ _REPLY = "reply-"
 class Turn:
     """`steps` are the model's messages, and `results` their calls' tool messages by call id."""
 
+    session_id: str
     user: Message
     steps: list[Message]
     results: dict[str, Message]
@@ -65,7 +66,7 @@ def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
         elif groups:
             groups[-1].append(message)
     by_id = {run.run_id: run for run in runs}
-    turns = [_turn(group, by_id) for group in groups]
+    turns = [_turn(snapshot.session_id, group, by_id) for group in groups]
     if turns:
         turns[-1] = replace(
             turns[-1],
@@ -77,10 +78,10 @@ def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
     return turns
 
 
-def _turn(messages: list[Message], runs: Mapping[str, RunInfo]) -> Turn:
+def _turn(session_id: str, messages: list[Message], runs: Mapping[str, RunInfo]) -> Turn:
     steps = [message for message in messages if message.role == "assistant"]
     results = {message.tool_result.tool_call_id: message for message in messages if message.role == "tool"}
-    turn = Turn(user=messages[0], steps=steps, results=results, status="completed")
+    turn = Turn(session_id=session_id, user=messages[0], steps=steps, results=results, status="completed")
     if finished := next((row for row in results.values() if row.metadata.get(OUTPUT)), None):
         return replace(turn, output=finished.tool_result.result)
     run = runs.get((steps or messages)[-1].run_id or "")

@@ -11,9 +11,12 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Route, Router
 
 from helix_dbos import Helix, NotFoundError, StreamTruncatedError
+from helix_dbos.chunks import parse_chunk
 from helix_dbos.client import HelixClient
 from helix_dbos.server.responses import EventStream
+from helix_dbos.session.turns import turns_of
 from helix_dbos.testing import CuttingProxy
+from helix_dbos.wire.replay import replay_ending, replay_steps
 from helix_dbos.wire.sse import HEARTBEAT
 from tests.server.desk import authenticate, released, site_of
 from tests.support.agents import streamed_text
@@ -177,3 +180,21 @@ async def test_a_read_that_fails_in_mid_stream_raises(site, helix, database_url,
         connection.execute("DELETE FROM helix.agent_sessions WHERE id = %s", [sid])
     with pytest.raises(NotFoundError):
         await anext(frames)
+
+
+@pytest.mark.parametrize("message", ["note", "query", "refund", "locate"])
+async def test_a_stored_turn_is_replayed_as_the_chunks_that_were_streamed(helix, sid, message):
+    await helix.run("desk", message, session_id=sid)
+    [turn] = turns_of(await helix.snapshot(sid))
+    *frames, _ = [*replay_steps(turn), *replay_ending(turn)]
+    replayed = [parse_chunk(0, frame.chunk | {"usage": {}}) for frame in frames]
+    live = [chunk async for chunk in helix.stream(sid)]
+    assert essentials(replayed) == essentials(live)
+
+
+def essentials(chunks):
+    """A stream's text, and its other chunks without what a history does not keep."""
+    text = "".join(chunk.delta for chunk in chunks if chunk.type == "text_delta")
+    unkept = {"sequence", "agent_type", "step", "timestamp", "usage"}
+    skipped = ("text_delta", "custom", "state_patch", "step_committed")
+    return text, [chunk.model_dump(exclude=unkept) for chunk in chunks if chunk.type not in skipped]

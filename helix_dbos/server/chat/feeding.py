@@ -1,45 +1,26 @@
-"""Feeding a `Writer`: from what is stored of a turn, and from a run's frames. Both come out the same."""
+"""Feeding a `Writer` with frames: a live run's, or those that a stored turn is replayed as."""
+
+from collections.abc import Iterable
 
 from helix_dbos.errors import HelixError
-from helix_dbos.messages import Message, Reasoning, Text
 from helix_dbos.server.chat.writer import Writer
-from helix_dbos.session.outcomes import end_line
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of, public_chunk
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, End, Fail, Frame, Truncated
+from helix_dbos.wire.replay import replay_ending, replay_steps
 
 _DELTAS = {"text_delta": "text", "thinking": "reasoning"}
 
 
 def write_steps(writer: Writer, turn: Turn, *, first: int = 0) -> None:
     """Bring a page that holds the steps before `first` up to what is stored."""
-    for step in turn.steps[:first]:
-        _write_results(writer, turn, step)
-    for step in turn.steps[first:]:
-        for part in step.parts:
-            if isinstance(part, Text | Reasoning) and part.text:
-                writer.delta(part.type, part.text)
-        writer.commit_reply()
-        for call in step.calls:
-            writer.call(call.tool_call_id, call.tool_name, call.arguments)
-        _write_results(writer, turn, step)
-
-
-def _write_results(writer: Writer, turn: Turn, step: Message) -> None:
-    for call in step.calls:
-        if (row := turn.results.get(call.tool_call_id)) and writer.is_open(call.tool_call_id):
-            writer.end_call(end_line(row, 0).body)
+    Follower(writer, turn.session_id).take(replay_steps(turn, first=first, open_calls=writer.open_calls()))
 
 
 def write_ending(writer: Writer, turn: Turn) -> None:
     """End the response of a turn that has no run going."""
-    for call in turn.pending:
-        writer.ask(call.tool_call_id, call.tool_name, call.arguments, call.kind)
-    if turn.error is not None:
-        _write_failure(writer, turn.error, run_failed=True)
-    else:
-        writer.finish(turn.status, turn.output)
+    Follower(writer, turn.session_id).take(replay_ending(turn))
 
 
 def _write_failure(writer: Writer, error: HelixError, *, run_failed: bool) -> None:
@@ -56,7 +37,11 @@ class Follower:
         self._live = False
         self._deltas: list[JsonObject] = []
 
-    def take(self, frame: Frame) -> None:
+    def take(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            self._frame(frame)
+
+    def _frame(self, frame: Frame) -> None:
         match frame:
             case ChunkFrame(chunk=chunk) if chunk["agentId"] != self._session_id:
                 self._child_chunk(chunk)

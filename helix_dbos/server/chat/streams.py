@@ -67,8 +67,7 @@ def following(caller: Caller, writer: Writer, run_id: str, cursor: int) -> Respo
         batches = await caller.runtime.reads.batches(caller.session_id, from_sequence=cursor, run_id=run_id)
         async with aclosing(batches):
             async for batch in batches:
-                for frame in frames_in(batch):
-                    follower.take(frame)
+                follower.take(frames_in(batch))
                 if chunks := writer.take():
                     yield _encoded(chunks)
 

@@ -148,8 +148,9 @@ class Writer:
             if call.stage != "settled" and under in (None, own_call(call_id)):
                 self._fail(call_id, _NOT_WAITED_FOR)
 
-    def is_open(self, call_id: str) -> bool:
-        return call_id in self._calls and self._calls[call_id].stage != "settled"
+    def open_calls(self) -> set[str]:
+        """The ids of the calls that the page holds without a result."""
+        return {call_id for call_id, call in self._calls.items() if call.stage != "settled"}
 
     def _deny(self, call_id: str, call: _Call) -> None:
         # A denial cannot carry `providerExecuted`, and an unmarked one blinds the stock predicates.
