@@ -1,7 +1,9 @@
 """Every failure that the library raises or records, and its JSON form."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NotRequired, TypedDict
+from typing import Any, ClassVar, Literal, NotRequired
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic can describe only this one.
 
 ABANDONED = "its parent no longer waits for it"
 """The reason that a stopped child is given."""

@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 RunStatus: TypeAlias = Literal["completed", "failed", "paused", "interrupted"]
 Status: TypeAlias = Literal["queued", "active", "completed", "failed", "paused", "interrupted"]
 PendingKind: TypeAlias = Literal["approval", "client"]
+AnswerStatus: TypeAlias = Literal["accepted", "already_completed", "unknown_tool_call"]
 OnPending: TypeAlias = Literal["cancel", "reject"]
 RUNNING = ("queued", "active")
 
@@ -63,7 +64,7 @@ class RunResult(Generic[State, Output]):
 class AnswerResult:
     """What became of an answer. `run_id` is set when it was the last one due, and woke the session."""
 
-    status: Literal["accepted", "already_completed", "unknown_tool_call"]
+    status: AnswerStatus
     run_id: str | None = None
 
 

@@ -4,9 +4,8 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from helix_dbos.client.transport import Transport, back_off
+from helix_dbos.client.transport import Transport, back_off, present
 from helix_dbos.errors import HelixError, StreamDropError, StreamTruncatedError
-from helix_dbos.wire.bodies import present
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame, Fail, Frame, Truncated
 
 _SETTLED_SECONDS = 5

@@ -12,7 +12,7 @@ from helix_dbos.agent import Agent
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
 from helix_dbos.client.following import follow
-from helix_dbos.client.transport import Transport, back_off
+from helix_dbos.client.transport import Transport, back_off, present
 from helix_dbos.errors import (
     CommitOutcomeUnknownError,
     InvalidInputError,
@@ -22,11 +22,17 @@ from helix_dbos.errors import (
     StateSizeExceededError,
 )
 from helix_dbos.limits import check_count, check_seconds
-from helix_dbos.messages import Message, UserInput
+from helix_dbos.messages import Message, UserInput, part_to_json, user_parts
 from helix_dbos.results import AnswerResult, Page, Run, RunResult, Snapshot
-from helix_dbos.values.json import JsonObject, check_id, to_json_object, to_json_value
-from helix_dbos.wire import bodies
-from helix_dbos.wire.bodies import SessionStatus, present
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
+from helix_dbos.wire.bodies import (
+    AnswerBody,
+    MessagePageBody,
+    SessionStatus,
+    SnapshotBody,
+    StartedBody,
+    StatusBody,
+)
 from helix_dbos.wire.frames import Frame, chunks_of
 from helix_dbos.wire.headers import IDEMPOTENCY_KEY, to_header
 
@@ -92,7 +98,7 @@ class HelixClient:
             session_id = str(uuid.uuid4())  # Chosen here, so that a lost reply leaves a session to ask about.
         body = present(
             agentType=check_id(agent.name if isinstance(agent, Agent) else agent, "The agent's name"),
-            message=bodies.input_to_json(message),
+            message=_input(message),
             sessionId=None if session_id is None else _checked(session_id),
             state=None if state is None else to_json_object(state, "state"),
             metadata=None if metadata is None else to_json_object(metadata, "metadata"),
@@ -129,7 +135,7 @@ class HelixClient:
         self, session_id: str, message: UserInput | None = None, *, idempotency_key: str | None = None
     ) -> Run:
         """Go on with a session: from where it stopped, or with a message as its next turn."""
-        said = None if message is None else bodies.input_to_json(message)
+        said = None if message is None else _input(message)
         return await self._enter(
             "/resume", present(sessionId=_checked(session_id), message=said), idempotency_key
         )
@@ -140,9 +146,8 @@ class HelixClient:
 
     async def _enter(self, path: str, body: JsonObject, key: str | None) -> Run:
         headers = {} if key is None else {IDEMPOTENCY_KEY: to_header(check_id(key, "The idempotency key"))}
-        return await self._transport.once(
-            path, body, lambda started: Run(started["sessionId"], started["runId"], self), headers
-        )
+        started = await self._transport.once(path, body, StartedBody.model_validate, headers)
+        return Run(started.session_id, started.run_id, self)
 
     async def submit_tool_result(
         self, session_id: str, tool_call_id: str, *, result: object = UNSET, error: str | None = None
@@ -167,11 +172,7 @@ class HelixClient:
     async def _answer(self, session_id: str, tool_call_id: str, answer: JsonObject) -> AnswerResult:
         call = {"sessionId": _checked(session_id), "toolCallId": check_id(tool_call_id, "The tool call id")}
         try:
-            return await self._transport.once(
-                "/submit-tool-result",
-                call | answer,
-                lambda told: AnswerResult(told["status"], told.get("runId")),
-            )
+            told = await self._transport.once("/submit-tool-result", call | answer, AnswerBody.model_validate)
         except StateSizeExceededError as error:
             error.tool_call_id = call["toolCallId"]
             raise
@@ -179,6 +180,7 @@ class HelixClient:
             if isinstance(error.__cause__, CommitOutcomeUnknownError):
                 raise error.__cause__ from None  # It says the same, and is what `Helix` would raise.
             raise
+        return AnswerResult(told.status, told.run_id)
 
     async def interrupt(self, session_id: str) -> None:
         """Stop the session's run and its children, keeping the text so far. It can be resumed."""
@@ -192,7 +194,9 @@ class HelixClient:
     async def status(self, session_id: str, *, run_id: str | None = None) -> SessionStatus:
         """How a run stands now, by default the current one."""
         query = present(sessionId=_checked(session_id), runId=run_id, full=True)
-        return await self._transport.repeating("/status", bodies.status_from_json, query=query)
+        return await self._transport.repeating(
+            "/status", lambda body: StatusBody.model_validate(body).read(), query=query
+        )
 
     async def result(
         self, session_id: str, *, run_id: str | None = None, timeout: float | None = None
@@ -240,18 +244,27 @@ class HelixClient:
     async def snapshot(self, session_id: str) -> Snapshot:
         """A session's status, history, state and pending calls, from one consistent read."""
         query = {"sessionId": _checked(session_id), "full": True}
-        return await self._transport.repeating("/snapshot", bodies.snapshot_from_json, query=query)
+        return await self._transport.repeating(
+            "/snapshot", lambda body: SnapshotBody.model_validate(body).read(), query=query
+        )
 
     async def messages(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
         """A page of the history, oldest first."""
         query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
-        return await self._transport.repeating("/messages", bodies.page_from_json, query=query)
+        return await self._transport.repeating(
+            "/messages", lambda body: MessagePageBody.model_validate(body).read(), query=query
+        )
 
 
 def _checked(session_id: str) -> str:
     return check_id(session_id, "The session id")
+
+
+def _input(message: UserInput) -> Json:
+    parts = [part_to_json(part) for part in user_parts(message)]
+    return parts[0]["text"] if isinstance(message, str) else parts
 
 
 def _refuse_name(by: str | None) -> None:

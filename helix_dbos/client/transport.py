@@ -17,7 +17,7 @@ from helix_dbos.errors import (
     StreamDropError,
     TransportError,
 )
-from helix_dbos.values.json import JsonObject, dumps, loads
+from helix_dbos.values.json import Json, JsonObject, dumps, loads
 from helix_dbos.wire.events import decode_frame
 from helix_dbos.wire.failures import error_of
 from helix_dbos.wire.frames import Frame
@@ -30,6 +30,11 @@ Read = TypeVar("Read")
 # uvicorn's five seconds, since an entry sent just as the server hangs up has an unknown outcome.
 _POOL = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
 _BUSY = (408, 429)
+
+
+def present(**values: Json) -> JsonObject:
+    """A query or a body of the values that are not `None`."""
+    return {key: value for key, value in values.items() if value is not None}
 
 
 async def back_off(failures: int) -> None:

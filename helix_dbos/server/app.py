@@ -7,20 +7,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from starlette.routing import Router
-from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocketClose
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
 
 from helix_dbos.access import Authenticate, Authorize
 from helix_dbos.agent import Agent
-from helix_dbos.errors import InvalidInputError, NotFoundError
+from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.results import OnPending
 from helix_dbos.server import chat
 from helix_dbos.server.gate import Gate
-from helix_dbos.server.openapi import openapi_route
-from helix_dbos.server.responses import error_response
-from helix_dbos.server.routes import routes
+from helix_dbos.server.openapi import Description
+from helix_dbos.server.routes import ROUTES
+from helix_dbos.server.routing import not_found, served
 
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix
@@ -62,11 +61,12 @@ def build_app(
         max_body_bytes=max_body_bytes,
         heartbeat=heartbeat,
     )
+    table = [*ROUTES, *chat.ROUTES]
     # A bare router, unlike a Starlette app, leaves the host's own app as `request.app` for `authenticate`.
     return Router(
-        [*routes(gate), *chat.routes(gate), openapi_route(chat.PATHS)],
+        [*served(gate, table), Route("/openapi.json", Description(table), name="openapi")],
         redirect_slashes=False,
-        default=_no_route,
+        default=not_found("There is no such route. The routes are listed in openapi.json."),
         lifespan=partial(_lifespan, helix),
     )
 
@@ -85,9 +85,3 @@ async def _lifespan(helix: Helix, app: object) -> AsyncIterator[None]:
         if helix._open is None:
             await stack.enter_async_context(helix)
         yield
-
-
-async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
-    missing = NotFoundError("There is no such route. The routes are listed in openapi.json.")
-    refusal = WebSocketClose() if scope["type"] == "websocket" else error_response(missing)
-    await refusal(scope, receive, send)

@@ -1,37 +1,29 @@
-"""What every route goes through: who is calling, what they may do, and how a failure is answered."""
+"""What every route goes through: who is calling, and what they may do."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, owns
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError
 from helix_dbos.results import AnswerResult, OnPending, PendingCall, SessionInfo
 from helix_dbos.runtime.service.entries import Started
-from helix_dbos.server.reading import read_json
-from helix_dbos.server.responses import error_response, log
+from helix_dbos.server.responses import log
 from helix_dbos.session.planners.opening import Entry
 from helix_dbos.store.loading import load_existing, no_session
-from helix_dbos.values.json import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import check_id, to_json_object
 from helix_dbos.wire.failures import RequestRefused
-from helix_dbos.wire.headers import SESSION_ID, to_header
 
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix
     from helix_dbos.runtime.wiring import Runtime
-
-Handler = Callable[["Caller"], Awaitable[Response]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,39 +40,16 @@ class Gate:
     max_body_bytes: int
     heartbeat: float
 
-    def route(self, method: Literal["GET", "POST"], path: str, handler: Handler) -> Route:
-        """A route whose handler gets an authenticated caller, and may raise anything."""
-        return Route(path, _Endpoint(self, method, handler), name=handler.__name__)
-
-
-@dataclass(frozen=True)
-class _Endpoint:
-    gate: Gate
-    method: str
-    handler: Handler
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        caller = Caller(self.gate, Request(scope, receive, send))
-        try:
-            if caller.request.method != self.method:
-                raise HTTPException(405, f"This route takes {self.method}.", {"Allow": self.method})
-            await caller.authenticate()
-            response = await self.handler(caller)
-        except Exception as error:
-            response = error_response(error, committed=caller.committed)
-        if caller.session_id:
-            response.headers[SESSION_ID] = to_header(caller.session_id)
-        await response(scope, receive, send)
-
 
 class Caller:
-    """One request. Name its session with `about`, get it admitted, and then read, `enter` or `answer`."""
+    """One request. Get it admitted to its session, and then read, `enter` or `answer`."""
 
     def __init__(self, gate: Gate, request: Request) -> None:
         self.gate = gate
         self.request = request
         self.principal: Principal | None = None
         self.session_id = ""
+        """The session that the request is about. Once it is set, every answer names it."""
         self.committed = False
         """Whether some of this request is stored, or may be, so that a failure must not invite a resend."""
 
@@ -108,15 +77,6 @@ class Caller:
         except InvalidInputError as error:  # The app's fault, which must not be answered as the caller's.
             raise ValueError(f"authenticate returned a principal that cannot be stored. {error}") from error
         self.principal = replace(principal, user_id=user_id)
-
-    async def body(self, *, storable: bool = True) -> JsonObject:
-        """The request's JSON object. Unless `storable`, the handler must check each value that it takes."""
-        return await read_json(self.request, self.gate.max_body_bytes, storable=storable)
-
-    def about(self, session_id: object) -> str:
-        """Check the id of the session that this request is about. Every answer from here on names it."""
-        self.session_id = check_id(session_id, "sessionId")
-        return self.session_id
 
     async def find(self) -> SessionInfo | None:
         """The session, if it exists. Nothing of it may be told before `admit` has passed."""
@@ -186,9 +146,8 @@ class Caller:
             return True
         return (now and now.run_id) != (before and before.run_id)
 
-    async def answer(self, session: SessionInfo, tool_call_id: object, answer: Answer) -> AnswerResult:
+    async def answer(self, session: SessionInfo, call_id: str, answer: Answer) -> AnswerResult:
         """Check that the caller may answer this call, and store the answer. A decision is recorded as theirs."""
-        call_id = check_id(tool_call_id, "toolCallId")
         if self.gate.authorize is None:
             await self.check("answer", session.agent, session)
         elif (unanswerable := await self._check_call(session, call_id)) is not None:

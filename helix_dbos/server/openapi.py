@@ -1,29 +1,27 @@
-"""The OpenAPI description of the routes."""
+"""The OpenAPI description, generated from a table of routes and their models."""
 
+import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
-from typing import get_args
+from types import UnionType
+from typing import Any, get_args, get_type_hints
 
+from pydantic import TypeAdapter
+from pydantic.alias_generators import to_camel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+from pydantic_core import core_schema
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
 
-from helix_dbos.messages import Role
-from helix_dbos.results import PendingKind, Status
-from helix_dbos.server.responses import json_response
-from helix_dbos.store.listing import MAX_PAGE
-from helix_dbos.values.json import MAX_ID_BYTES, JsonObject
-from helix_dbos.wire.bodies import present
-from helix_dbos.wire.headers import IDEMPOTENCY_KEY
+from helix_dbos.server.responses import EventStream, NoContent, json_response
+from helix_dbos.server.routing import Route, wrong_method
+from helix_dbos.values.json import JsonObject
+from helix_dbos.wire.failures import ErrorBody
 
-TEXT: JsonObject = {"type": "string"}
-ID: JsonObject = {"type": "string", "minLength": 1, "maxLength": MAX_ID_BYTES}
-OBJECT: JsonObject = {"type": "object"}
-EVENTS: JsonObject = {"text/event-stream": {}}
-_COUNT: JsonObject = {"type": "integer", "minimum": 0}
-_FLAG: JsonObject = {"type": "boolean"}
-_TIME: JsonObject = {"type": "string", "format": "date-time"}
-
+_METHODS = ("GET", "HEAD")
 _FAILURES = {
     "400": "The request is malformed. Nothing was written.",
     "401": "The caller is not authenticated.",
@@ -37,186 +35,119 @@ _FAILURES = {
 }
 
 
-def record(required: JsonObject, optional: JsonObject | None = None) -> JsonObject:
-    """The schema of an object with these keys."""
-    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+@dataclass(frozen=True)
+class Description:
+    """The app at `/openapi.json`. It says nothing of agents or sessions, so it asks for no credentials."""
+
+    table: Sequence[Route]
+
+    @cached_property
+    def _document(self) -> JsonObject:
+        return describe(self.table)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if Request(scope).method in _METHODS:
+            response = json_response(self._document | {"servers": [{"url": scope.get("root_path") or "/"}]})
+        else:
+            response = wrong_method(*_METHODS)
+        await response(scope, receive, send)
 
 
-def as_json(schema: JsonObject) -> JsonObject:
-    """The `content` of a JSON body."""
-    return {"application/json": {"schema": schema}}
+def describe(table: Sequence[Route]) -> JsonObject:
+    """The OpenAPI document of these routes."""
+    schemas = _Schemas()
+    paths: JsonObject = {}
+    for route in table:
+        paths.setdefault(compile_path(route.path)[1], {})[route.method.lower()] = _operation(route, schemas)
+    failure = _as_json(schemas.of(ErrorBody, "serialization"))
+    failures = {status: {"description": text, "content": failure} for status, text in _FAILURES.items()}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "helix-dbos", "version": version("helix-dbos")},
+        "paths": paths,
+        "components": {"schemas": schemas.named, "responses": failures},
+    }
 
 
-def parameter(name: str, place: str, schema: JsonObject, text: str, *, required: bool = False) -> JsonObject:
-    """A parameter in the `query`, a `header` or the `path`."""
-    return {"name": name, "in": place, "schema": schema, "description": text, "required": required}
+class _Generator(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        """A `Body` suffix only keeps a class apart from the result that it carries."""
+        return super().normalize_name(name).removesuffix("Body")
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonObject:
+        """A field that is `None` by default is described as a key to leave out, not as a null."""
+        if schema.get("default") is not None:
+            return super().default_schema(schema)
+        inner = self.generate_inner(schema["schema"])
+        kinds = [kind for kind in inner.pop("anyOf", [{}]) if kind != {"type": "null"}]
+        return inner | (kinds[0] if len(kinds) == 1 else {"anyOf": kinds})
 
 
-def operation(
-    name: str,
-    summary: str,
-    answer: JsonObject,
-    *,
-    body: JsonObject | None = None,
-    parameters: Sequence[JsonObject] = (),
-) -> JsonObject:
-    """One method of a path, with the failures that every route shares. `answer` is the 200's `content`."""
+class _Schemas:
+    """Makes schemas, and collects the named ones that they refer to."""
+
+    def __init__(self) -> None:
+        self.named: JsonObject = {}
+
+    def of(self, kind: Any, mode: JsonSchemaMode) -> JsonObject:
+        """A model's schema is a reference to its name."""
+        schema = self.inline(list[kind], mode)
+        return dict(schema["items"])
+
+    def inline(self, kind: Any, mode: JsonSchemaMode) -> JsonObject:
+        schema = TypeAdapter(kind).json_schema(
+            mode=mode, ref_template="#/components/schemas/{model}", schema_generator=_Generator
+        )
+        for name, named in schema.pop("$defs", {}).items():
+            named.pop("title", None)
+            if self.named.setdefault(name, named) != named:
+                raise TypeError(f"Two different schemas are named {name}. Rename one of their models.")
+        schema.pop("title", None)
+        return schema
+
+
+def _operation(route: Route, schemas: _Schemas) -> JsonObject:
     failures = {status: {"$ref": f"#/components/responses/{status}"} for status in _FAILURES}
-    return present(
-        operationId=name,
-        summary=summary,
-        parameters=list(parameters) or None,
-        requestBody=body and {"required": True, "content": as_json(body)},
-        responses={"200": {"description": "Done.", "content": answer}, **failures},
-    )
+    return {
+        "operationId": route.operation_id or to_camel(route.handler.__name__),
+        "summary": (inspect.getdoc(route.handler) or "").partition("\n")[0],
+        **_request(route, schemas),
+        "responses": _answers(route, schemas) | failures,
+    }
 
 
-def _named(name: str) -> JsonObject:
-    return {"$ref": f"#/components/schemas/{name}"}
+def _request(route: Route, schemas: _Schemas) -> JsonObject:
+    """The request's model, split into its parameters and its body."""
+    body = schemas.inline(route.takes, "validation")
+    required = body.pop("required", [])
+    described: JsonObject = {}
+    for name, place in route.places.items():
+        if place != "body":
+            schema = body["properties"].pop(name)
+            text = {"description": schema.pop("description")} if "description" in schema else {}
+            parameter = {"name": name, "in": place, "schema": schema, **text, "required": name in required}
+            described.setdefault("parameters", []).append(parameter)
+    if body["properties"]:
+        body["required"] = [name for name in required if name in body["properties"]]
+        described["requestBody"] = {"required": True, "content": _as_json(body)}
+    return described
 
 
-def _list_of(schema: JsonObject) -> JsonObject:
-    return {"type": "array", "items": schema}
+def _answers(route: Route, schemas: _Schemas) -> JsonObject:
+    returned = get_type_hints(route.handler)["return"]
+    answers: JsonObject = {}
+    for kind in get_args(returned) if isinstance(returned, UnionType) else [returned]:
+        if kind is NoContent:
+            answers["204"] = {"description": "There is nothing to send."}
+        elif kind is EventStream:
+            answers["200"] = {"description": "Done.", "content": {EventStream.media_type: {}}}
+        else:
+            answers["200"] = {"description": "Done.", "content": _as_json(schemas.of(kind, "serialization"))}
+    return answers
 
 
-def _one_of(*values: str) -> JsonObject:
-    return {"type": "string", "enum": list(values)}
-
-
-_STANDING = {
-    "sessionId": ID,
-    "status": _one_of(*get_args(Status)),
-    "runId": TEXT,
-    "pending": _list_of(_named("PendingCall")),
-}
-_OUTCOME = {"output": {}, "errorDetail": _named("ErrorDetail"), "errorFields": OBJECT}
-_HISTORY = _list_of(_named("Message"))
-_INPUT_PARTS = [
-    TEXT,
-    record({"type": _one_of("text"), "text": TEXT}),
-    record(
-        {"type": _one_of("file"), "mediaType": TEXT},
-        {"data": TEXT | {"contentEncoding": "base64"}, "url": TEXT, "filename": TEXT},
-    ),
-]
-_SCHEMAS = {
-    "Error": record(
-        {"error": TEXT, "code": TEXT},
-        {"retryable": _FLAG, "cause": TEXT, "limitBytes": _COUNT, "sizeBytes": _COUNT},
-    ),
-    "ErrorDetail": record({"message": TEXT, "code": TEXT, "category": TEXT, "retryable": _FLAG}),
-    "Input": {"anyOf": [TEXT, _list_of({"anyOf": _INPUT_PARTS})]},
-    "Started": record({"sessionId": ID, "streamId": ID, "runId": TEXT, "startSequence": _COUNT}),
-    "PendingCall": record(
-        {"toolCallId": ID, "toolName": TEXT, "arguments": OBJECT, "kind": _one_of(*get_args(PendingKind))},
-        {"createdAt": _TIME, "expiresAt": _TIME, "resultSchema": OBJECT},
-    ),
-    "Message": record(
-        {
-            "id": ID,
-            "role": _one_of(*get_args(Role)),
-            "parts": _list_of(OBJECT),
-            "metadata": OBJECT,
-            "runId": {"type": ["string", "null"]},
-            "createdAt": _TIME,
-        }
-    ),
-    "Status": record(_STANDING, _OUTCOME | {"text": TEXT, "state": OBJECT, "usage": OBJECT}),
-    "Snapshot": record(
-        _STANDING | {"messages": _HISTORY, "state": OBJECT, "streamSequence": _COUNT},
-        _OUTCOME | {"staged": _HISTORY},
-    ),
-}
-
-_SESSION = parameter("sessionId", "query", ID, "The session.", required=True)
-_RUN = parameter("runId", "query", TEXT, "One of the session's runs. By default, the current one.")
-_FULL = parameter("full", "query", _FLAG, "Include the optional keys.")
-_KEY = parameter(IDEMPOTENCY_KEY, "header", ID, "A repeat of the key on a session returns the first run.")
-_ON_SESSION = {"sessionId": ID}
-
-
-def _entry(name: str, summary: str, required: JsonObject, optional: JsonObject | None = None) -> JsonObject:
-    body = record(required, optional)
-    return {"post": operation(name, summary, as_json(_named("Started")), body=body, parameters=[_KEY])}
-
-
-def _stop(name: str, summary: str) -> JsonObject:
-    body = record(_ON_SESSION, {"reason": TEXT})
-    return {"post": operation(name, summary, as_json(record(_ON_SESSION)), body=body)}
-
-
-def _read(name: str, summary: str, answer: JsonObject, *parameters: JsonObject) -> JsonObject:
-    return {"get": operation(name, summary, answer, parameters=[_SESSION, *parameters])}
-
-
-_PATHS = {
-    "/start": _entry(
-        "start",
-        "Create a session and begin its first turn.",
-        {"agentType": TEXT, "message": _named("Input")},
-        {"sessionId": ID, "state": OBJECT, "metadata": OBJECT},
-    ),
-    "/resume": _entry(
-        "resume",
-        "Go on, or with a message begin the next turn.",
-        _ON_SESSION,
-        {"message": _named("Input"), "agentType": TEXT},
-    ),
-    "/retry": _entry("retry", "Repeat a failed turn from its last good checkpoint.", _ON_SESSION),
-    "/submit-tool-result": {
-        "post": operation(
-            "submitToolResult",
-            "Answer a pending call. The first answer wins.",
-            as_json(
-                record(
-                    {"status": _one_of("accepted", "already_completed", "unknown_tool_call")}, {"runId": TEXT}
-                )
-            ),
-            body=record(
-                _ON_SESSION | {"toolCallId": ID},
-                {"result": {}, "error": TEXT, "approved": _FLAG, "reason": TEXT},
-            )
-            | {"oneOf": [{"required": [key]} for key in ("result", "error", "approved")]},
-        )
-    },
-    "/interrupt": _stop("interrupt", "Stop the run, keeping its text so far. It can be resumed."),
-    "/abort": _stop("abort", "Stop the run, and fail it with framework_cancelled."),
-    "/status": _read("status", "How a run stands.", as_json(_named("Status")), _RUN, _FULL),
-    "/snapshot": _read("snapshot", "The session at one instant.", as_json(_named("Snapshot")), _FULL),
-    "/messages": _read(
-        "messages",
-        "A page of the history, oldest first.",
-        as_json(record({"items": _HISTORY, "nextCursor": {"type": ["string", "null"]}})),
-        parameter("cursor", "query", TEXT, "The nextCursor of the page before."),
-        parameter("limit", "query", _COUNT | {"minimum": 1, "maximum": MAX_PAGE}, "By default, 100."),
-    ),
-    "/sse": _read(
-        "stream",
-        "Follow a run until it ends.",
-        EVENTS,
-        _RUN,
-        parameter("fromSequence", "query", _COUNT, "Send what follows this. By default, the run's start."),
-        parameter("Last-Event-ID", "header", _COUNT, "As fromSequence, and wins over it."),
-    ),
-}
-
-
-def openapi_route(more_paths: JsonObject) -> Route:
-    """`/openapi.json`. It says nothing of the app's agents or sessions, so it asks for no credentials."""
-
-    async def openapi(request: Request) -> Response:
-        failures = {
-            status: {"description": text, "content": as_json(_named("Error"))}
-            for status, text in _FAILURES.items()
-        }
-        return json_response(
-            {
-                "openapi": "3.1.0",
-                "info": {"title": "helix-dbos", "version": version("helix-dbos")},
-                "servers": [{"url": request.scope.get("root_path") or "/"}],
-                "paths": _PATHS | more_paths,
-                "components": {"schemas": _SCHEMAS, "responses": failures},
-            }
-        )
-
-    return Route("/openapi.json", openapi)
+def _as_json(schema: JsonObject) -> JsonObject:
+    return {"application/json": {"schema": schema}}

@@ -1,17 +1,16 @@
-"""Reading a request's body and parameters, and refusing bad ones before anything is written."""
+"""Reading a request's body, and refusing a bad one before anything is written."""
 
 import json
-import re
 from typing import NoReturn
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.server.parsing import check_count_text
 from helix_dbos.values.json import MAX_DEPTH, JsonObject, clean_text, to_json_value
 from helix_dbos.wire.failures import RequestRefused
 
-_COUNT = re.compile(r"[0-9]{1,18}")
 _PARSED_ON_THE_LOOP_BYTES = 64 * 1024
 
 
@@ -31,7 +30,7 @@ async def read_json(request: Request, max_bytes: int, *, storable: bool) -> Json
 
 async def _read(request: Request, max_bytes: int) -> bytearray:
     too_large = RequestRefused(413, f"The body is over the limit of {max_bytes} bytes.")
-    if (count(request.headers.get("content-length"), "Content-Length") or 0) > max_bytes:
+    if check_count_text(request.headers.get("content-length", "0"), "Content-Length") > max_bytes:
         raise too_large
     raw = bytearray()
     try:
@@ -63,19 +62,3 @@ def _parse_storable(raw: bytearray) -> JsonObject:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value")
-
-
-def count(text: str | None, name: str) -> int | None:
-    """A parameter or a header that, if given, must be a whole number."""
-    if text is None:
-        return None
-    if not _COUNT.fullmatch(text):
-        raise InvalidInputError(f"{name} must be a whole number, from 0 and of at most 18 digits.")
-    return int(text)
-
-
-def flag(text: str | None, name: str) -> bool:
-    """A parameter that, if given, must be `true` or `false`."""
-    if text not in (None, "true", "false"):
-        raise InvalidInputError(f"{name} must be true or false.")
-    return text == "true"

@@ -1,4 +1,4 @@
-"""The three kinds of answer: JSON, a failure, and a stream of events."""
+"""The kinds of answer: JSON, a failure, nothing, and a stream of events."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ _UNBUFFERED = {"Cache-Control": "no-cache, no-store, no-transform", "X-Accel-Buf
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """A JSON answer that no cache keeps."""
+    """A JSON answer that no cache keeps. `body` may hold models."""
     fixed = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
     return Response(dumps(body), status, {**fixed, **(headers or {})}, "application/json")
 
@@ -44,6 +44,13 @@ def error_response(error: Exception, *, committed: bool = False) -> Response:
     if failure.status == 503:
         headers.setdefault("Retry-After", "1")
     return json_response(failure.body, failure.status, headers)
+
+
+class NoContent(Response):
+    """A 204 that no cache keeps."""
+
+    def __init__(self) -> None:
+        super().__init__(status_code=204, headers={"Cache-Control": "no-store"})
 
 
 class EventStream(Response):

@@ -1,25 +1,27 @@
-"""The JSON bodies of the routes, each beside the function that reads it back."""
+"""The bodies that the routes answer with. `of` makes one from a result, and `read` gives that result back.
 
-import binascii
+A status, a role or a kind is not checked when it is read, since a newer server may know more of them.
+"""
+
 from dataclasses import dataclass, replace
-from datetime import datetime
+from typing import Annotated, Any, Self, TypeAlias
 
-from helix_dbos.errors import InvalidInputError
+from pydantic import PlainSerializer, SkipValidation
+
+from helix_dbos.errors import ErrorDetail
 from helix_dbos.limits import Usage
 from helix_dbos.messages import (
     COMPANION,
-    File,
     Message,
     Part,
+    Role,
     Text,
     ToolResult,
-    UserInput,
     is_from_client,
     part_from_json,
     part_to_json,
-    user_parts,
 )
-from helix_dbos.results import Page, PendingCall, RunResult, Snapshot, Status
+from helix_dbos.results import AnswerStatus, Page, PendingCall, PendingKind, RunResult, Snapshot, Status
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.failures import (
     run_error_from_json,
@@ -27,7 +29,11 @@ from helix_dbos.wire.failures import (
     with_public_detail,
     with_public_error,
 )
+from helix_dbos.wire.model import Body, Count, Omittable, Time
 from helix_dbos.wire.scrubbing import scrub
+
+_Detail: TypeAlias = Annotated[JsonObject, PlainSerializer(dict, return_type=ErrorDetail)]
+"""Written whole, but read with whichever of its keys another service has sent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,60 +51,51 @@ class SessionStatus:
         return self.result.pending if self.result else []
 
 
-def present(**values: Json) -> JsonObject:
-    """An object of the values that are not `None`."""
-    return {key: value for key, value in values.items() if value is not None}
+class SessionBody(Body):
+    """The session that was acted on."""
+
+    session_id: str
 
 
-def input_to_json(message: UserInput) -> Json:
-    """A caller's message: text, or a list of text and file parts."""
-    parts = [part_to_json(part) for part in user_parts(message)]
-    return parts[0]["text"] if isinstance(message, str) else parts
+class StartedBody(SessionBody):
+    """A run that has begun. Its chunks are those after `startSequence`."""
+
+    stream_id: str
+    run_id: str
+    start_sequence: Count
 
 
-def input_from_json(value: Json, *, urls: bool) -> UserInput:
-    """Read a message that an untrusted caller sent. A file may be a URL only if `urls`."""
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise InvalidInputError("message must be text, or a list of text and file parts.")
-    return [_input_part(part, urls) for part in value]
+class AnswerBody(Body):
+    """What became of an answer. `runId` is there when it was the last one due, and woke the session."""
+
+    status: SkipValidation[AnswerStatus]
+    run_id: Omittable[str] = None
 
 
-def _input_part(part: Json, urls: bool) -> str | File:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "file", "mediaType": str(media_type), "url": str(url)} if "data" not in part:
-            if not urls:
-                raise InvalidInputError(
-                    "Send the file's data. The app can allow URLs with allow_file_urls=True."
-                )
-            # A provider would read gs:// or s3:// with the app's own credentials.
-            if not url.lower().startswith(("https://", "http://")):
-                raise InvalidInputError("A file's url must be an http or https one.")
-            return File(media_type=media_type, url=url, filename=part.get("filename"))
-        case {"type": "file", "mediaType": str(media_type), "data": str(data)} if "url" not in part:
-            try:
-                content = binascii.a2b_base64(data, strict_mode=True)
-            except ValueError:
-                raise InvalidInputError("A file's data must be base64.") from None
-            return File(media_type=media_type, data=content, filename=part.get("filename"))
-    raise InvalidInputError(
-        "Each part of a message is text, {type: 'text', text}, or {type: 'file', mediaType, data or url}."
-    )
-
-
-def message_to_json(message: Message) -> JsonObject:
+class MessageBody(Body):
     """One message of a history."""
-    return {
-        "id": message.id,
-        "role": message.role,
-        "parts": [_public_part(part, message) for part in message.parts],
-        "metadata": with_public_detail(message.metadata, "errorDetail"),
-        "runId": message.run_id,
-        "createdAt": message.created_at.isoformat(),
-    }
+
+    id: str
+    role: SkipValidation[Role]
+    parts: list[JsonObject]
+    metadata: JsonObject
+    run_id: str | None
+    created_at: Time
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        return cls(
+            id=message.id,
+            role=message.role,
+            parts=[_public_part(part, message) for part in message.parts],
+            metadata=with_public_detail(message.metadata, "errorDetail"),
+            run_id=message.run_id,
+            created_at=message.created_at,
+        )
+
+    def read(self) -> Message:
+        parts = tuple(part_from_json(part) for part in self.parts)
+        return Message(self.role, parts, self.metadata, self.id, self.run_id, self.created_at)
 
 
 def _public_part(part: Part, message: Message) -> JsonObject:
@@ -110,109 +107,131 @@ def _public_part(part: Part, message: Message) -> JsonObject:
     return part_to_json(part)
 
 
-def _message_from_json(body: JsonObject) -> Message:
-    parts = tuple(part_from_json(part) for part in body["parts"])
-    created_at = datetime.fromisoformat(body["createdAt"])
-    return Message(body["role"], parts, body["metadata"], body["id"], body["runId"], created_at)
+class MessagePageBody(Body):
+    """Some messages of a history. `nextCursor` is null on the last page."""
+
+    items: list[MessageBody]
+    next_cursor: str | None
+
+    @classmethod
+    def of(cls, page: Page[Message]) -> Self:
+        return cls(items=[MessageBody.of(message) for message in page], next_cursor=page.next_cursor)
+
+    def read(self) -> Page[Message]:
+        return Page([item.read() for item in self.items], self.next_cursor)
 
 
-def page_to_json(page: Page[Message]) -> JsonObject:
-    """The body of `/messages`."""
-    return {"items": [message_to_json(message) for message in page], "nextCursor": page.next_cursor}
+class PendingCallBody(Body):
+    """A call that waits for an answer. Its times and the schema of its result come with `full`."""
+
+    tool_call_id: str
+    tool_name: str
+    arguments: JsonObject
+    kind: SkipValidation[PendingKind]
+    created_at: Omittable[Time] = None
+    expires_at: Omittable[Time] = None
+    result_schema: Omittable[JsonObject] = None
+
+    @classmethod
+    def of(cls, call: PendingCall, *, full: bool) -> Self:
+        return cls(
+            tool_call_id=call.tool_call_id,
+            tool_name=call.tool_name,
+            arguments=call.arguments,
+            kind=call.kind,
+            created_at=call.created_at if full else None,
+            expires_at=call.expires_at if full else None,
+            result_schema=call.result_schema if full else None,
+        )
+
+    def read(self, session_id: str) -> PendingCall:
+        if self.created_at is None:
+            raise ValueError("Only a full body can be read.")
+        return PendingCall(session_id=session_id, **dict(self))
 
 
-def page_from_json(body: JsonObject) -> Page[Message]:
-    """Read what `page_to_json` wrote."""
-    return Page([_message_from_json(item) for item in body["items"]], body["nextCursor"])
+class _OutcomeBody(SessionBody):
+    """What a status and a snapshot have in common."""
+
+    status: SkipValidation[Status]
+    run_id: str
+    pending: list[PendingCallBody]
+    output: Omittable[Json] = None
+    error_detail: Omittable[_Detail] = None
+    error_fields: Omittable[JsonObject] = None
+
+    @classmethod
+    def _of(cls, source: RunResult | Snapshot, full: bool, **rest: Any) -> Self:
+        return cls(
+            session_id=source.session_id,
+            status=source.status,
+            run_id=source.run_id,
+            pending=[PendingCallBody.of(call, full=full) for call in source.pending],
+            output=source.output,
+            **(run_error_to_json(source.error, full=full) if source.error else {}),
+            **rest,
+        )
+
+    def _outcome(self) -> dict[str, Any]:
+        error = {"errorDetail": self.error_detail, "errorFields": self.error_fields or {}}
+        return {
+            "session_id": self.session_id,
+            "run_id": self.run_id,
+            "status": self.status,
+            "pending": [call.read(self.session_id) for call in self.pending],
+            "output": self.output,
+            "error": run_error_from_json(error),
+        }
 
 
-def pending_to_json(call: PendingCall, *, full: bool) -> JsonObject:
-    """A call that waits. If `full`, with its times and the schema of its result."""
-    body = {
-        "toolCallId": call.tool_call_id,
-        "toolName": call.tool_name,
-        "arguments": call.arguments,
-        "kind": call.kind,
-    }
-    if not full:
-        return body
-    return body | present(
-        createdAt=call.created_at.isoformat(),
-        expiresAt=call.expires_at and call.expires_at.isoformat(),
-        resultSchema=call.result_schema,
-    )
+class StatusBody(_OutcomeBody):
+    """How a run stands. With `full`, a run that has ended comes with the rest of its result."""
+
+    text: Omittable[str] = None
+    state: Omittable[JsonObject] = None
+    usage: Omittable[JsonObject] = None
+
+    @classmethod
+    def of(cls, run: SessionStatus, *, full: bool) -> Self:
+        if (result := run.result) is None:
+            return cls(session_id=run.session_id, status=run.status, run_id=run.run_id, pending=[])
+        rest = {"text": result.text, "state": result.state, "usage": result.usage.to_json()} if full else {}
+        return cls._of(result, full, **rest)
+
+    def read(self) -> SessionStatus:
+        result: RunResult | None = None
+        if self.usage is not None:
+            if self.text is None or self.state is None:
+                raise ValueError("A run's result lacks its text or its state.")
+            usage = Usage.from_json(self.usage)
+            result = RunResult(**self._outcome(), text=self.text, state=self.state, usage=usage)
+        return SessionStatus(self.session_id, self.run_id, self.status, result)
 
 
-def _pending_from_json(session_id: str, body: JsonObject) -> PendingCall:
-    return PendingCall(
-        session_id=session_id,
-        tool_call_id=body["toolCallId"],
-        tool_name=body["toolName"],
-        arguments=body["arguments"],
-        kind=body["kind"],
-        created_at=datetime.fromisoformat(body["createdAt"]),
-        expires_at=datetime.fromisoformat(body["expiresAt"]) if "expiresAt" in body else None,
-        result_schema=body.get("resultSchema"),
-    )
+class SnapshotBody(_OutcomeBody):
+    """A session at one instant. With `full`, `staged` has the results that have arrived for an open step."""
 
+    messages: list[MessageBody]
+    state: JsonObject
+    stream_sequence: Count
+    staged: Omittable[list[MessageBody]] = None
 
-def _outcome_to_json(source: RunResult | Snapshot, full: bool) -> JsonObject:
-    body = {"pending": [pending_to_json(call, full=full) for call in source.pending]}
-    error = run_error_to_json(source.error, full=full) if source.error else {}
-    return body | present(output=source.output) | error
+    @classmethod
+    def of(cls, snapshot: Snapshot, *, full: bool) -> Self:
+        return cls._of(
+            snapshot,
+            full,
+            messages=[MessageBody.of(message) for message in snapshot.messages],
+            state=snapshot.state,
+            stream_sequence=snapshot.stream_sequence,
+            staged=[MessageBody.of(message) for message in snapshot.staged] if full else None,
+        )
 
-
-def _shared_fields(body: JsonObject) -> JsonObject:
-    """What a result and a snapshot have in common."""
-    return {
-        "session_id": body["sessionId"],
-        "run_id": body["runId"],
-        "status": body["status"],
-        "pending": [_pending_from_json(body["sessionId"], call) for call in body["pending"]],
-        "output": body.get("output"),
-        "error": run_error_from_json(body),
-        "state": body["state"],
-    }
-
-
-def status_to_json(run: SessionStatus, *, full: bool) -> JsonObject:
-    """The body of `/status`. If `full`, a run that has ended comes with the rest of its result."""
-    body: JsonObject = {"sessionId": run.session_id, "status": run.status, "runId": run.run_id, "pending": []}
-    if run.result is None:
-        return body
-    body |= _outcome_to_json(run.result, full)
-    if full:
-        body |= {"text": run.result.text, "state": run.result.state, "usage": run.result.usage.to_json()}
-    return body
-
-
-def status_from_json(body: JsonObject) -> SessionStatus:
-    """Read a full status body."""
-    result: RunResult | None = None
-    if "usage" in body:
-        result = RunResult(**_shared_fields(body), text=body["text"], usage=Usage.from_json(body["usage"]))
-    return SessionStatus(body["sessionId"], body["runId"], body["status"], result)
-
-
-def snapshot_to_json(snapshot: Snapshot, *, full: bool) -> JsonObject:
-    """The body of `/snapshot`. If `full`, with the results that have arrived for an open step."""
-    return {
-        "sessionId": snapshot.session_id,
-        "status": snapshot.status,
-        "runId": snapshot.run_id,
-        **_outcome_to_json(snapshot, full),
-        "messages": [message_to_json(message) for message in snapshot.messages],
-        "state": snapshot.state,
-        "streamSequence": snapshot.stream_sequence,
-        **present(staged=[message_to_json(message) for message in snapshot.staged] if full else None),
-    }
-
-
-def snapshot_from_json(body: JsonObject) -> Snapshot:
-    """Read a full snapshot body."""
-    return Snapshot(
-        **_shared_fields(body),
-        messages=[_message_from_json(message) for message in body["messages"]],
-        stream_sequence=body["streamSequence"],
-        staged=[_message_from_json(message) for message in body["staged"]],
-    )
+    def read(self) -> Snapshot:
+        return Snapshot(
+            **self._outcome(),
+            messages=[message.read() for message in self.messages],
+            state=self.state,
+            stream_sequence=self.stream_sequence,
+            staged=[message.read() for message in self.staged or ()],
+        )

@@ -6,6 +6,7 @@ from pydantic.alias_generators import to_camel, to_snake
 
 from helix_dbos.errors import CompletionUnsupportedError, ErrorDetail, HelixError, StateSizeExceededError
 from helix_dbos.values.json import Json, JsonObject
+from helix_dbos.wire.model import Body, Count, Omittable
 from helix_dbos.wire.scrubbing import scrub
 
 MAX_ERROR_CHARS = 256
@@ -19,6 +20,17 @@ class RequestRefused(HelixError):
         usual = "validation_error" if status < 500 else HelixError.code
         super().__init__(message, code=_REFUSAL_CODES.get(status, usual))
         self.status = status
+
+
+class ErrorBody(Body):
+    """A failure. Only `state_size_exceeded` has the optional keys."""
+
+    error: str
+    code: str
+    retryable: Omittable[bool] = None
+    cause: Omittable[str] = None
+    limit_bytes: Omittable[Count] = None
+    size_bytes: Omittable[Count] = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +53,13 @@ def failure_of(error: BaseException, *, committed: bool = False) -> Failure:
         text = f"Re-read the session before sending this again. The failure was: {text}"
     if len(text) > MAX_ERROR_CHARS:
         text = text[: MAX_ERROR_CHARS - 1] + "…"
-    body: JsonObject = {"error": text, "code": error.code}
+    size: JsonObject = {}
     if isinstance(error, StateSizeExceededError):
-        body |= {"retryable": False, "cause": error.operation}
-        body |= {"limitBytes": error.limit_bytes, "sizeBytes": error.size_bytes}
-    return Failure(_status(error, committed), body)
+        size = {"retryable": False, "cause": error.operation}
+        size |= {"limit_bytes": error.limit_bytes, "size_bytes": error.size_bytes}
+    # Not validated: an app may raise an error with any fields, and reporting it must not fail.
+    body = ErrorBody.model_construct(error=text, code=error.code, **size)
+    return Failure(_status(error, committed), body.model_dump())
 
 
 def _status(error: HelixError, committed: bool) -> int:

@@ -92,6 +92,13 @@ async def test_a_wrong_method_is_typed(site, route):
     assert (*refusal(response), response.headers["allow"]) == (405, "validation_error", route.method)
 
 
+@pytest.mark.parametrize("method", ["POST", "PUT", "DELETE", "OPTIONS"])
+async def test_a_wrong_method_on_the_description_is_typed(site, method):
+    response = await site.http.request(method, "/openapi.json")
+    assert (*refusal(response), response.headers["allow"]) == (405, "validation_error", "GET, HEAD")
+    assert (await site.http.head("/openapi.json")).status_code == 200
+
+
 async def test_an_unknown_route_or_agent_is_not_found(site, sid):
     assert refusal(await site.http.get("/nowhere")) == (404, "not_found")
     for agent in ("nobody", "clerk"):  # A sub-agent is not for callers to start.

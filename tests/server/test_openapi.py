@@ -53,3 +53,22 @@ async def test_schemathesis_finds_no_500_and_no_undescribed_answer(site, helix, 
     for mode in schemathesis.GenerationMode:
         await asyncio.to_thread(QUICK(given(operation.as_strategy(mode), st.booleans())(explore)))
     assert statuses & {200, 409}, "no request got as far as the session"
+
+
+async def test_the_description_is_valid_and_keeps_the_names_that_generated_clients_use(site):
+    document = (await site.http.get("/openapi.json")).json()
+    schemathesis.openapi.from_dict(document).validate()
+    operations = {
+        operation["operationId"] for path in document["paths"].values() for operation in path.values()
+    }
+    assert operations >= {
+        "start",
+        "submitToolResult",
+        "stream",
+        "chat",
+        "chatStream",
+        "chatMessages",
+        "chatStop",
+    }
+    names = {"Error", "ErrorDetail", "Input", "Started", "PendingCall", "Message", "Status", "Snapshot"}
+    assert document["components"]["schemas"].keys() >= names

@@ -8,7 +8,7 @@ from helix_dbos.messages import ToolCall
 from helix_dbos.session import outcomes as rows
 from helix_dbos.store.stream_log import line
 from helix_dbos.values.json import dumps
-from helix_dbos.wire.bodies import message_to_json
+from helix_dbos.wire.bodies import MessageBody
 from helix_dbos.wire.events import decode_frame, encode_batch, encode_frame
 from helix_dbos.wire.failures import error_of, failure_of
 from helix_dbos.wire.frames import Fail, StoredChunks, frames_in
@@ -177,7 +177,7 @@ def test_plain_advice_is_left_alone(text):
 def test_a_tools_typed_failure_is_scrubbed_in_every_part_of_its_message():
     error = h.TransportError("No way in with password=hunter2")
     for raised in (error, h.RemoteAgentFailedError("billing", error.detail)):
-        sent = message_to_json(rows.raised(ToolCall("c", "pay", {}), raised).row)
+        sent = MessageBody.of(rows.raised(ToolCall("c", "pay", {}), raised).row).model_dump()
         assert "hunter2" not in str(sent)
         assert sent["metadata"]["errorDetail"]["code"] == "transport_error"
 

@@ -1,6 +1,5 @@
 """The routes for the AI SDK's stock `useChat`. The history here is the truth; a request only adds to it."""
 
-from helix_dbos.server.chat.openapi import PATHS
-from helix_dbos.server.chat.routes import routes
+from helix_dbos.server.chat.routes import ROUTES
 
-__all__ = ["PATHS", "routes"]
+__all__ = ["ROUTES"]

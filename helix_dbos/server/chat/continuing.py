@@ -4,8 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from starlette.responses import Response
-
 from helix_dbos.errors import HelixError, NotFoundError, StaleStateError
 from helix_dbos.results import SessionInfo, Snapshot
 from helix_dbos.server.chat.feeding import write_steps
@@ -13,7 +11,7 @@ from helix_dbos.server.chat.requests import Continue
 from helix_dbos.server.chat.streams import following, rest_of, writer_for, written
 from helix_dbos.server.chat.writer import Writer
 from helix_dbos.server.gate import Caller
-from helix_dbos.server.responses import log
+from helix_dbos.server.responses import EventStream, log
 from helix_dbos.session.turns import Turn, is_reply_id, turns_of
 from helix_dbos.store.loading import load_existing
 
@@ -49,7 +47,7 @@ class _Outcome:
     run_id: str | None = None
 
 
-async def continue_reply(caller: Caller, request: Continue) -> Response:
+async def continue_reply(caller: Caller, request: Continue) -> EventStream:
     session = await caller.gate.helix.session(caller.session_id)
     if not request.answers:
         return await _take_up(caller, session, request)
@@ -149,7 +147,7 @@ def _catch_up(writer: Writer, request: Continue, turn: Turn) -> None:
     write_steps(writer, turn, first=max(held, default=len(turn.steps)) + 1)
 
 
-def _as_it_stands(caller: Caller, writer: Writer, request: Continue, now: _Standing) -> Response:
+def _as_it_stands(caller: Caller, writer: Writer, request: Continue, now: _Standing) -> EventStream:
     if now.turn is None:
         writer.close_calls()
         writer.finish("interrupted")
@@ -160,7 +158,7 @@ def _as_it_stands(caller: Caller, writer: Writer, request: Continue, now: _Stand
     return rest_of(caller, writer, now.snapshot, now.turn)
 
 
-async def _take_up(caller: Caller, session: SessionInfo, request: Continue) -> Response:
+async def _take_up(caller: Caller, session: SessionInfo, request: Continue) -> EventStream:
     """With no answers, a request asks for a stopped turn to be resumed, or a failed one retried."""
     kind: Literal["retry", "resume"] = "retry" if session.status == "failed" else "resume"
     await caller.check(kind, session.agent, session)

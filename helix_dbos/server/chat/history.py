@@ -4,13 +4,14 @@ import base64
 from collections.abc import Sequence
 
 from helix_dbos.messages import APPROVAL, File, Text
+from helix_dbos.server.chat.bodies import UIMessage
 from helix_dbos.server.chat.feeding import write_ending, write_steps
 from helix_dbos.server.chat.writer import Writer
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 
 
-def ui_messages(turns: Sequence[Turn]) -> list[JsonObject]:
+def ui_messages(turns: Sequence[Turn]) -> list[UIMessage]:
     """A reply that is under way is left out, as the page gets all of it from the stream.
 
     An empty one stays: it says how its turn ended, and a page needs its id to take the turn up again.
@@ -21,7 +22,7 @@ def ui_messages(turns: Sequence[Turn]) -> list[JsonObject]:
         messages.append({"id": turn.user.id, "role": "user", "parts": parts})
         if not turn.running:
             messages.append(_reply(turn))
-    return messages
+    return [UIMessage.model_validate(message) for message in messages]
 
 
 def _user_part(part: Text | File) -> JsonObject:

@@ -3,13 +3,15 @@
 import base64
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.messages import File, Part, user_parts
-from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
+from helix_dbos.server.chat.bodies import PostRequest, UIMessage, UIPart
+from helix_dbos.server.parsing import Id, Received, parse
+from helix_dbos.values.json import Json, check_id, to_json_value
 
 Stage: TypeAlias = Literal["running", "waiting", "asked", "answered", "settled"]
 """Where a tool part stands on the page. It is `answered` there until the server has said how it ended."""
@@ -19,8 +21,6 @@ WAITING = "Waiting for an approval."
 MAX_ANSWERS = 1000
 """Each answer costs a call of the app's `authorize`."""
 
-_Kind = TypeVar("_Kind")
-_KINDS: dict[type, str] = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 _DATA_URL = re.compile(r"data:([^,]*),", re.IGNORECASE)
 
 
@@ -63,42 +63,66 @@ class Continue:
     answers: dict[str, Answer]
 
 
-def read_request(body: JsonObject) -> Send | Continue:
-    """Understand a body as it was parsed, or raise `InvalidInputError` naming the field at fault."""
-    trigger = body.get("trigger", "submit-message")
-    if trigger not in ("submit-message", "regenerate-message"):
-        raise InvalidInputError("trigger must be 'submit-message' or 'regenerate-message'.")
-    regenerate = trigger == "regenerate-message"
-    target = None if body.get("messageId") is None else check_id(body["messageId"], "messageId")
-    if regenerate and body.get("messages") is None and body.get("message") is None:
+class _TextPart(Received):
+    text: str
+
+
+class _FilePart(Received):
+    url: str
+    filename: str | None = None
+    media_type: str
+
+
+class _ToolPart(Received):
+    state: str
+    tool_call_id: Id
+    tool_name: Json = None
+    input: Json = None
+    output: Json = None
+    approval: Json = None
+    provider_executed: Json = None
+
+
+class _FailedPart(Received):
+    error_text: str
+
+
+class _Approval(Received):
+    reason: str | None = None
+    approved: bool
+
+
+_Parts: TypeAlias = list[tuple[str, UIPart]]
+"""A message's parts, each with its path in the body."""
+
+
+def read_request(request: PostRequest) -> Send | Continue:
+    """Understand a request, or raise `InvalidInputError` naming the field at fault."""
+    regenerate, target = request.trigger == "regenerate-message", request.message_id
+    if regenerate and request.messages is None and request.message is None:
         return Send(said=None, target=target, regenerate=True)
-    path, message = _subject(body, None if regenerate else target)
-    message_id = check_id(message.get("id"), f"{path}.id")
-    role = message.get("role")
-    if role != "user" and (regenerate or role != "assistant"):
+    path, subject = _subject(request, None if regenerate else target)
+    message = parse(UIMessage, subject, path)
+    if message.role != "user" and (regenerate or message.role != "assistant"):
         raise InvalidInputError(f"{path}.role must be 'user'" + ("." if regenerate else " or 'assistant'."))
-    parts = _parts(message, path)
-    if role == "assistant":
+    parts = [(f"{path}.parts[{at}]", part) for at, part in enumerate(message.parts)]
+    if message.role == "assistant":
         calls = _held_calls(parts)
         answers = {call.id: call.answer for call in calls if call.answer}
         if len(answers) > MAX_ANSWERS:
             raise InvalidInputError(f"{path}.parts holds {len(answers)} answers; the most is {MAX_ANSWERS}.")
-        return Continue(message_id, calls, answers)
-    said = Said(message_id, _content(parts, path))
-    return Send(said=said, target=message_id if regenerate else target, regenerate=regenerate)
+        return Continue(message.id, calls, answers)
+    said = Said(message.id, _content(parts, path))
+    return Send(said=said, target=message.id if regenerate else target, regenerate=regenerate)
 
 
-def _typed(value: object, kind: type[_Kind], path: str) -> _Kind:
-    if not isinstance(value, kind):
-        raise InvalidInputError(f"{path} must be {_KINDS[kind]}.")
-    return value
-
-
-def _subject(body: JsonObject, target: str | None) -> tuple[str, JsonObject]:
-    """The message that the request is about: the one it names, or else the last."""
-    if body.get("messages") is None and "message" in body:
-        return "message", _typed(body["message"], dict, "message")
-    messages: list[Any] = _typed(body.get("messages"), list, "messages")
+def _subject(request: PostRequest, target: str | None) -> tuple[str, object]:
+    """The message that the request is about, as yet unchecked: the one it names, or else the last."""
+    messages: object = request.messages
+    if messages is None and "message" in request.model_fields_set:
+        return "message", request.message
+    if not isinstance(messages, list):
+        raise InvalidInputError("messages must be a list.")
     if not messages:
         raise InvalidInputError("messages must not be empty.")
     named = (
@@ -107,56 +131,45 @@ def _subject(body: JsonObject, target: str | None) -> tuple[str, JsonObject]:
         if target and isinstance(message, dict) and message.get("id") == target
     )
     at = next(named, len(messages) - 1)
-    return f"messages[{at}]", _typed(messages[at], dict, f"messages[{at}]")
+    return f"messages[{at}]", messages[at]
 
 
-def _parts(message: JsonObject, path: str) -> list[tuple[str, JsonObject]]:
-    listed: list[Any] = _typed(message.get("parts"), list, f"{path}.parts")
-    parts = [(f"{path}.parts[{at}]", part) for at, part in enumerate(listed)]
-    for place, part in parts:
-        _typed(_typed(part, dict, place).get("type"), str, f"{place}.type")
-    return parts
-
-
-def _content(parts: list[tuple[str, JsonObject]], path: str) -> tuple[Part, ...]:
+def _content(parts: _Parts, path: str) -> tuple[Part, ...]:
     items: list[str | File] = []
     for place, part in parts:
-        if part["type"] == "text":
-            items.append(_typed(part.get("text"), str, f"{place}.text"))
-        elif part["type"] == "file":
-            items.append(_file(part, place))
-        elif not part["type"].startswith("data-"):  # An app's own parts are for its page, not the model.
+        if part.type == "text":
+            items.append(parse(_TextPart, part.rest, place).text)
+        elif part.type == "file":
+            items.append(_file(parse(_FilePart, part.rest, place), place))
+        elif not part.type.startswith("data-"):  # An app's own parts are for its page, not the model.
             raise InvalidInputError(f"{place}.type must be 'text' or 'file' in a user's message.")
     if not any(isinstance(item, File) or item.strip() for item in items):
         raise InvalidInputError(f"{path}.parts must hold some text or a file.")
     return user_parts(items)
 
 
-def _file(part: JsonObject, path: str) -> File:
-    url = _typed(part.get("url"), str, f"{path}.url")
-    filename = None if part.get("filename") is None else _typed(part["filename"], str, f"{path}.filename")
-    inline = _DATA_URL.match(url)
+def _file(part: _FilePart, path: str) -> File:
     # A browser gives an empty type for a file that it does not know.
-    media_type = _typed(part.get("mediaType"), str, f"{path}.mediaType") or "application/octet-stream"
+    media_type = part.media_type or "application/octet-stream"
     if "/" not in media_type:
         raise InvalidInputError(f"{path}.mediaType must be a media type, such as 'image/png'.")
-    if inline is None:
-        return File(media_type=media_type, url=url, filename=filename)
+    if (inline := _DATA_URL.match(part.url)) is None:
+        return File(media_type=media_type, url=part.url, filename=part.filename)
     try:
-        data = unquote_to_bytes(url[inline.end() :])
+        data = unquote_to_bytes(part.url[inline.end() :])
         if inline[1].lower().endswith(";base64"):
             data = base64.b64decode(data, validate=True)
     except ValueError:
         raise InvalidInputError(f"{path}.url is a data: URL whose content cannot be decoded.") from None
-    return File(media_type=media_type, data=data, filename=filename)
+    return File(media_type=media_type, data=data, filename=part.filename)
 
 
-def _held_calls(parts: list[tuple[str, JsonObject]]) -> list[HeldCall]:
-    steps: list[list[tuple[str, JsonObject]]] = [[]]
+def _held_calls(parts: _Parts) -> list[HeldCall]:
+    steps: list[_Parts] = [[]]
     for place, part in parts:
-        if part["type"] == "step-start":
+        if part.type == "step-start":
             steps.append([])
-        elif part["type"].startswith("tool-") or part["type"] == "dynamic-tool":
+        elif part.type.startswith("tool-") or part.type == "dynamic-tool":
             steps[-1].append((place, part))
     latest = next(filter(None, reversed(steps)), None)
     return [
@@ -166,43 +179,42 @@ def _held_calls(parts: list[tuple[str, JsonObject]]) -> list[HeldCall]:
     ]
 
 
-def _held_call(part: JsonObject, path: str, *, open_step: bool, in_last_step: bool) -> HeldCall:
-    stage = _stage(part, path, open_step=open_step)
-    name = part.get("toolName") if part["type"] == "dynamic-tool" else part["type"].removeprefix("tool-")
+def _held_call(part: UIPart, path: str, *, open_step: bool, in_last_step: bool) -> HeldCall:
+    call = parse(_ToolPart, part.rest, path)
+    stage = _stage(call, open_step=open_step)
+    name = call.tool_name if part.type == "dynamic-tool" else part.type.removeprefix("tool-")
     return HeldCall(
-        id=check_id(part.get("toolCallId"), f"{path}.toolCallId"),
+        id=call.tool_call_id,
         name=check_id(name, f"The tool's name in {path}"),
-        input=to_json_value(part.get("input"), f"{path}.input"),
+        input=to_json_value(call.input, f"{path}.input"),
         stage=stage,
         in_last_step=in_last_step,
-        approval=part.get("approval") is not None,
-        answer=_answer(part, path) if stage == "answered" else None,
+        approval=call.approval is not None,
+        answer=_answer(call, part, path) if stage == "answered" else None,
     )
 
 
-def _stage(part: JsonObject, path: str, *, open_step: bool) -> Stage:
+def _stage(call: _ToolPart, *, open_step: bool) -> Stage:
     """Every result that the server sends is marked `providerExecuted`, so an unmarked one is an answer."""
-    ours = part.get("providerExecuted") is True
-    match _typed(part.get("state"), str, f"{path}.state"):
+    ours = call.provider_executed is True
+    match call.state:
         case "approval-responded":
             return "answered"
         case "approval-requested":
             return "asked"
         case "input-streaming" | "input-available":
             return "running" if ours else "asked"
-        case "output-available" if ours and part.get("output") == WAITING:
+        case "output-available" if ours and call.output == WAITING:
             return "waiting"
         case "output-available" | "output-error" if open_step and not ours:
             return "answered"
     return "settled"
 
 
-def _answer(part: JsonObject, path: str) -> Answer:
-    if part["state"] == "output-available":
-        return Answer("result", to_json_value(part.get("output"), f"{path}.output"))
-    if part["state"] == "output-error":
-        return Answer.outcome(error=_typed(part.get("errorText"), str, f"{path}.errorText"))
-    approval: JsonObject = _typed(part.get("approval"), dict, f"{path}.approval")
-    if (reason := approval.get("reason")) is not None:
-        _typed(reason, str, f"{path}.approval.reason")
-    return Answer.decision(_typed(approval.get("approved"), bool, f"{path}.approval.approved"), reason=reason)
+def _answer(call: _ToolPart, part: UIPart, path: str) -> Answer:
+    if call.state == "output-available":
+        return Answer("result", to_json_value(call.output, f"{path}.output"))
+    if call.state == "output-error":
+        return Answer.outcome(error=parse(_FailedPart, part.rest, path).error_text)
+    approval = parse(_Approval, call.approval, f"{path}.approval")
+    return Answer.decision(approval.approved, reason=approval.reason)

@@ -4,17 +4,16 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from starlette.responses import Response
-
 from helix_dbos.errors import InvalidInputError, NotFoundError, StaleStateError
-from helix_dbos.messages import File, Part, Text, part_to_json
+from helix_dbos.messages import File, Part, Text
 from helix_dbos.results import SessionInfo
 from helix_dbos.server.chat.requests import Said, Send
 from helix_dbos.server.chat.streams import following, read_turns, replayed, writer_for
 from helix_dbos.server.gate import Caller
+from helix_dbos.server.inputs import check_file_url
+from helix_dbos.server.responses import EventStream
 from helix_dbos.session.turns import Turn, reply_id, turns_of
 from helix_dbos.store.loading import load
-from helix_dbos.wire.bodies import input_from_json
 
 _REMOVED = "That message has since been removed by an edit or a regeneration. Reload the chat."
 
@@ -52,7 +51,7 @@ def _named(turns: Sequence[Turn], message_id: str | None) -> Turn:
     raise NotFoundError("This chat has no such message to regenerate.")
 
 
-async def send_message(caller: Caller, send: Send) -> Response:
+async def send_message(caller: Caller, send: Send) -> EventStream:
     session = await caller.find()
     agent = session.agent if session else caller.gate.chat_agent
     if agent is None:
@@ -85,7 +84,7 @@ async def _was_stored(caller: Caller, message_id: str) -> bool:
     return loaded is not None and loaded.repeated is not None
 
 
-async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin: Begin) -> Response:
+async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin: Begin) -> EventStream:
     said, old = begin.said, begin.replaces
     _check_files(said.parts, known=old.user.parts if old else (), urls=caller.gate.allow_file_urls)
     key = None if old and old.user.id == said.id else _key_of(said.id)
@@ -108,10 +107,10 @@ def _check_files(parts: Sequence[Part], *, known: Sequence[Part], urls: bool) ->
     """A file by URL is under the same rule as on any other route, unless the message had it already."""
     for part in parts:
         if isinstance(part, File) and part.url is not None and part not in known:
-            input_from_json([part_to_json(part)], urls=urls)
+            check_file_url(part.url, allowed=urls)
 
 
-async def _again(caller: Caller, message_id: str) -> Response:
+async def _again(caller: Caller, message_id: str) -> EventStream:
     await caller.admit("read")
     snapshot, turns = await read_turns(caller)
     for turn in turns:

@@ -3,10 +3,9 @@
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
-from starlette.responses import Response
-
 from helix_dbos.errors import StreamDropError
 from helix_dbos.results import RunInfo, Snapshot
+from helix_dbos.server.chat.bodies import CLIENT_VERSION
 from helix_dbos.server.chat.feeding import Follower, write_ending, write_steps
 from helix_dbos.server.chat.requests import HeldCall
 from helix_dbos.server.chat.writer import Writer, error_chunks
@@ -17,9 +16,6 @@ from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of
 from helix_dbos.wire.frames import frames_in
 from helix_dbos.wire.sse import encode_event, encode_json
-
-CLIENT_VERSION = "X-AI-SDK-Version"
-"""A request header: the client's major version, which nothing else in a request tells."""
 
 _DONE = encode_event(b"[DONE]")
 _LET_GO = StreamDropError("The server let go of this stream before the reply ended. Resume the stream.")
@@ -43,14 +39,14 @@ async def read_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
     return snapshot, turns_of(snapshot, runs)
 
 
-def replayed(caller: Caller, snapshot: Snapshot, turn: Turn) -> Response:
+def replayed(caller: Caller, snapshot: Snapshot, turn: Turn) -> EventStream:
     """A whole reply from its first step, however long ago that was."""
     writer = writer_for(caller, turn.reply_id)
     write_steps(writer, turn)
     return rest_of(caller, writer, snapshot, turn)
 
 
-def rest_of(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> Response:
+def rest_of(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> EventStream:
     """What has been written of a snapshot's turn, and then whatever has happened since."""
     if turn.running:
         return following(caller, writer, snapshot.run_id, snapshot.stream_sequence)
@@ -58,7 +54,7 @@ def rest_of(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> R
     return written(caller, writer)
 
 
-def following(caller: Caller, writer: Writer, run_id: str, cursor: int) -> Response:
+def following(caller: Caller, writer: Writer, run_id: str, cursor: int) -> EventStream:
     """What has been written, and then the chunks after `cursor` until the run ends."""
 
     async def events() -> AsyncGenerator[bytes, None]:
@@ -74,7 +70,7 @@ def following(caller: Caller, writer: Writer, run_id: str, cursor: int) -> Respo
     return _response(caller, events())
 
 
-def written(caller: Caller, writer: Writer) -> Response:
+def written(caller: Caller, writer: Writer) -> EventStream:
     """A reply that has been written to its end."""
 
     async def events() -> AsyncGenerator[bytes, None]:
@@ -87,7 +83,7 @@ def _encoded(chunks: list[JsonObject]) -> bytes:
     return b"".join(map(encode_json, chunks)) + (_DONE if chunks[-1]["type"] == "finish" else b"")
 
 
-def _response(caller: Caller, events: AsyncGenerator[bytes, None]) -> Response:
+def _response(caller: Caller, events: AsyncGenerator[bytes, None]) -> EventStream:
     return EventStream(
         events,
         heartbeat=caller.gate.heartbeat,

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from helix_dbos.errors import InvalidInputError, SetupError
 from helix_dbos.server.gate import Caller, Gate, call_app
 from helix_dbos.server.inspector import api
 from helix_dbos.server.origins import check_origin
+from helix_dbos.server.parsing import RequestModel
+from helix_dbos.server.routing import Route, not_found, served
 from helix_dbos.wire.failures import RequestRefused
 
 if TYPE_CHECKING:
@@ -53,8 +55,9 @@ def build_inspector(helix: Helix, *, authorize: Operator, chat_agent: str | None
         heartbeat=15.0,
     )
     static = files(__package__) / "static"
-    assets = [_asset(gate, file.name, file.read_bytes()) for file in static.iterdir()]
-    return Router([*filter(None, assets), *api.routes(gate)])
+    assets = [_asset(file.name, file.read_bytes()) for file in static.iterdir()]
+    table = [*filter(None, assets), *api.ROUTES, *([api.SEND] if chat_agent else [])]
+    return Router(served(gate, table), default=not_found("The inspector has no such page."))
 
 
 async def _operator(authorize: Operator, request: Request) -> str:
@@ -71,11 +74,11 @@ async def _anything(access: object) -> bool:
     return True
 
 
-def _asset(gate: Gate, name: str, content: bytes) -> Route | None:
+def _asset(name: str, content: bytes) -> Route | None:
     if (media_type := _MEDIA_TYPES.get(name.rpartition(".")[2])) is None:
         return None
 
-    async def asset(caller: Caller) -> Response:
+    async def asset(caller: Caller, request: RequestModel) -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
-    return gate.route("GET", "/" if name == "index.html" else f"/static/{name}", asset)
+    return Route("GET", "/" if name == "index.html" else f"/static/{name}", asset)

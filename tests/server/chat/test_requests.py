@@ -143,6 +143,7 @@ async def test_half_a_surrogate_pair_is_replaced_wherever_it_is_taken(desk):
     desk.scripts["Go\ufffd"] = [calls("locate", "locate", "refund"), Reply("Done.")]
     said = user("Go\ud800", "u\ud800")
     said["parts"].append({"type": "file", "mediaType": "a/\ud800", "url": "data:,a", "filename": "\ud800"})
+    said["parts"].append({"type": "data-note", "\ud800": 1})
     denied = APPROVED | {"input": {"\ud800": 1}, "approval": {"approved": False, "reason": "\ud800"}}
     failed = {"state": "output-error", "errorText": "\ud800"}
     reply = answering(await post(said), output("\ud800"), failed, denied)

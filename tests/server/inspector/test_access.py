@@ -59,6 +59,9 @@ async def test_bad_requests_are_typed_and_an_operator_cannot_speak_for_the_user(
         (http.get("/api/sessions", params={"status": "odd"}), 400),
         (http.get("/api/inbox", params={"metadata": "[1]"}), 400),
         (http.get("/api/inbox", params={"cursor": "x"}), 400),
+        (http.get("/api/nowhere"), 404),
+        (http.get("/static/nothing.js"), 404),
+        (http.post("/"), 405),
     ]:
         answer = await request
         assert (answer.status_code, answer.json().keys()) == (status, {"error", "code"}), answer.url

@@ -1,0 +1,129 @@
+"""What the routes in `routes.py` read of a request."""
+
+from typing import Annotated, TypeAlias
+
+from pydantic import ConfigDict, Field, SkipValidation, model_validator
+
+from helix_dbos.answers import UNSET, Answer
+from helix_dbos.errors import InvalidInputError
+from helix_dbos.server.inputs import Input
+from helix_dbos.server.parsing import (
+    HEADER,
+    CountText,
+    FlagText,
+    Id,
+    Object,
+    RequestModel,
+    checked_by,
+    refused_as,
+)
+from helix_dbos.store.listing import MAX_PAGE
+from helix_dbos.values.json import Json, JsonObject, check_id
+from helix_dbos.wire.headers import IDEMPOTENCY_KEY, from_header
+
+_ANSWERS = ("result", "error", "approved")
+_LAST_EVENT_ID = "Last-Event-ID"
+
+_AgentName: TypeAlias = Annotated[str, refused_as("agentType must be the name of an agent.")]
+_Key: TypeAlias = Annotated[
+    Id | None,
+    HEADER,
+    checked_by(lambda key, _: check_id(from_header(key), "The idempotency key")),
+    Field(alias=IDEMPOTENCY_KEY, description="A repeat of the key on a session returns the first run."),
+]
+
+
+class SessionRequest(RequestModel):
+    session_id: Id = Field(description="The session.")
+
+    @classmethod
+    def session_in(cls, values: JsonObject) -> str | None:
+        return check_id(values.get("sessionId", ""), "sessionId")
+
+
+class OpeningRequest(RequestModel):
+    session_id: Id | None = Field(
+        default=None, description="The session. By default, the server names a new one."
+    )
+
+    @classmethod
+    def session_in(cls, values: JsonObject) -> str | None:
+        return None if values.get("sessionId") is None else SessionRequest.session_in(values)
+
+
+class StartRequest(OpeningRequest):
+    agent_type: _AgentName
+    message: Input
+    state: Object | None = None
+    metadata: Object | None = None
+    idempotency_key: _Key = None
+
+
+class RetryRequest(SessionRequest):
+    idempotency_key: _Key = None
+
+
+class ResumeRequest(RetryRequest):
+    agent_type: _AgentName | None = None
+    message: Input | None = None
+
+
+class AnswerRequest(SessionRequest):
+    model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": [key]} for key in _ANSWERS]})
+
+    tool_call_id: Id
+    result: Json = None
+    error: str | None = None
+    approved: bool | None = None
+    reason: SkipValidation[str | None] = None  # Only a decision reads it, and checks it.
+
+    def answer(self) -> Answer:
+        has_result = "result" in self.model_fields_set  # Null is a result too.
+        if has_result + (self.error is not None) + (self.approved is not None) != 1:
+            raise InvalidInputError("Give exactly one of result, error and approved.")
+        if self.approved is None:
+            return Answer.outcome(result=self.result if has_result else UNSET, error=self.error)
+        return Answer.decision(self.approved, reason=self.reason)
+
+
+class StopRequest(SessionRequest):
+    reason: str | None = None
+
+
+class SnapshotRequest(SessionRequest):
+    full: FlagText = Field(default=False, description="Include the optional keys.")
+
+
+class _RunRequest(SessionRequest):
+    run_id: str | None = Field(
+        default=None, description="One of the session's runs. By default, the current one."
+    )
+
+
+class StatusRequest(SnapshotRequest, _RunRequest):
+    pass
+
+
+class MessagesRequest(SessionRequest):
+    cursor: str | None = Field(default=None, description="The nextCursor of the page before.")
+    limit: CountText = Field(default=100, json_schema_extra={"minimum": 1, "maximum": MAX_PAGE})
+
+
+class StreamRequest(_RunRequest):
+    from_sequence: CountText | None = Field(
+        default=None, description="Send what follows this. By default, the run's start."
+    )
+    last_event_id: Annotated[CountText | None, HEADER, Field(alias=_LAST_EVENT_ID)] = Field(
+        default=None, description="As fromSequence, and wins over it."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_cursor(cls, given: JsonObject) -> JsonObject:
+        """An empty cursor counts as none, and the one that loses is not read."""
+        header, query = given.get(_LAST_EVENT_ID) or None, given.get("fromSequence") or None
+        return given | {_LAST_EVENT_ID: header, "fromSequence": None if header else query}
+
+    @property
+    def cursor(self) -> int | None:
+        return self.from_sequence if self.last_event_id is None else self.last_event_id
