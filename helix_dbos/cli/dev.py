@@ -59,6 +59,7 @@ async def _serve(agent: Agent[Any, Any], url: str, schema: str, listener: socket
     from helix_dbos.helix import Helix
     from helix_dbos.server.inspector import build_inspector
     from helix_dbos.server.origins import loopback_only
+    from helix_dbos.server.routing import not_found
 
     helix = Helix(url, agents=[agent], schema=schema, retention=None, drain_timeout=_DRAIN_SECONDS)
     inspector = build_inspector(helix, authorize=lambda request: local_user(), chat_agent=agent.name)
@@ -67,7 +68,8 @@ async def _serve(agent: Agent[Any, Any], url: str, schema: str, listener: socket
             *(Route(path, RedirectResponse("/inspector/")) for path in ("/", "/inspector")),
             Mount("/inspector", inspector),
             Mount("", helix.asgi(allow_unauthenticated=True, allow_state=True)),
-        ]
+        ],
+        default=not_found("There is no such route."),
     )
     server = uvicorn.Server(uvicorn.Config(loopback_only(app), lifespan="off", ws="none", log_config=None))
     async with helix:

@@ -53,6 +53,16 @@ def test_the_routes_answer_only_to_loopback_names_and_their_own_origin(url):
         assert "event: end" in http.get("/sse", params={"sessionId": session_id}).text
 
 
+def test_every_unknown_path_is_a_typed_404(url):
+    with (
+        on_a_terminal("dev", DESK, "--port", "0", url=url) as terminal,
+        httpx.Client(base_url=origin_of(terminal), trust_env=False, timeout=PATIENCE) as http,
+    ):
+        for path in ("/nowhere", "/inspector/nowhere", "/two%0Alines"):  # No mount matches a line break.
+            response = http.get(path)
+            assert (response.status_code, response.json()["code"]) == (404, "not_found"), path
+
+
 def test_a_port_that_is_taken_is_one_line(url):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [line] = helix_dbos(
