@@ -43,7 +43,7 @@ async def calls(url: str, *, stored: int, count: int, idle_seconds: float) -> Fi
         for number in numbers:
             (await helix.result(f"session-{number}")).raise_for_status()
         # A new worker looks for dead replicas only once it has been in touch for most of a lease.
-        while helix._runtime.heartbeat.witnessed is None:
+        while helix._runtime.health.heartbeat.witnessed is None:
             await asyncio.sleep(0.1)
         async with meter.per(1) as cost:
             await asyncio.sleep(idle_seconds)

@@ -29,6 +29,7 @@ _COPIES: Mapping[str, tuple[str, Mapping[str, str]]] = {
     "agent_sessions": ("key = %(key)s", _SESSION),
     "agent_states": (_OF_SESSION, _CHILD),
     "agent_messages": (_OF_SESSION, _CHILD),
+    "agent_facts": (_OF_SESSION, _CHILD),
     "agent_checkpoints": (_OF_SESSION, _CHILD | {"id": "md5(id::text || n)::uuid"}),
     "agent_runs": (_OF_SESSION, _CHILD | {"id": _RUN}),
     "agent_pending": (_OF_SESSION, _CHILD | {"key": _SESSION["key"]}),

@@ -21,7 +21,6 @@ from helix_dbos.messages import UserInput
 from helix_dbos.results import Output, Run, RunResult, State
 from helix_dbos.runtime.cluster.health import HEALTH_SECONDS, Health
 from helix_dbos.runtime.wiring import Runtime
-from helix_dbos.store.app_transaction import Joined
 
 __all__ = ["BlockingHelix", "BlockingRun"]
 
@@ -204,7 +203,7 @@ class BlockingHelix:
         self, verb: Callable[..., Coroutine[Any, Any, Run]], /, *args: Any, **kwargs: Any
     ) -> "BlockingRun":
         if kwargs.get("transaction") is not None:  # Django and scoped sessions keep a connection per thread.
-            kwargs["transaction"] = Joined(self._runtime().db, kwargs["transaction"])
+            kwargs["transaction"] = self._runtime().service.entries.join(kwargs["transaction"])
         run = self._call(verb, *args, **kwargs)
         return BlockingRun(run.session_id, run.run_id, self)
 

@@ -70,7 +70,6 @@ class ToolContext(RunContext[State, Deps]):
     idempotency_key: str
     approval: Approval | None
     _emit: Callable[[str, Json], None] = field(repr=False)
-    _scope: Any = field(default=None, repr=False)
     _db: "AsyncSession | None" = field(default=None, repr=False)
 
     def emit(self, name: str, data: object = None) -> None:

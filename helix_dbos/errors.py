@@ -286,6 +286,10 @@ def _class_for(code: str, message: str) -> type[HelixError]:
     return ProviderError if code.startswith("provider_") else _BY_CODE.get(code, HelixError)
 
 
+def no_session(session_id: str) -> NotFoundError:
+    return NotFoundError(f"There is no session '{session_id}'.")
+
+
 def printable(text: str) -> str:
     """Bound a failure's text and make it valid Unicode, so that recording it cannot fail."""
     if len(text) > MAX_MESSAGE_CHARS:

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
 from helix_dbos.access import Authenticate, Authorize
 from helix_dbos.agent import Agent
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
-from helix_dbos.errors import InvalidInputError, SetupError, TransportError, printable
+from helix_dbos.errors import InvalidInputError, SetupError, TransportError
 from helix_dbos.limits import StoreLimits
 from helix_dbos.messages import Message, UserInput
 from helix_dbos.results import (
@@ -29,18 +29,15 @@ from helix_dbos.results import (
     State,
     Status,
 )
-from helix_dbos.runtime.agents import Catalog
-from helix_dbos.runtime.cluster.health import Health, check_health
-from helix_dbos.runtime.service import sessions
+from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.cluster.health import Health
+from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.wiring import Runtime, open_runtime
+from helix_dbos.session.entry import Entry
 from helix_dbos.session.model import Stop
-from helix_dbos.session.planners.opening import Entry
-from helix_dbos.store import listing
-from helix_dbos.store.app_transaction import Joined
-from helix_dbos.store.listing import Paging
 from helix_dbos.store.location import DatabaseUrl, conninfo_of
-from helix_dbos.values.json import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.frames import chunks_of
 
 if TYPE_CHECKING:
@@ -84,7 +81,7 @@ class Helix:
         deps: Live objects for `ctx.deps`.
         session_factory: Makes `ctx.db`, such as the app's `async_sessionmaker` on the same database.
         worker: If false, this process starts, answers and reads runs, but executes none.
-        max_concurrent_runs: Root runs at once in this process. The rest wait on DBOS queues.
+        max_concurrent_runs: Root runs at once in this process. The rest wait in the database, for any replica.
         max_depth: How deep children may nest.
         pool_size: Connections for the store, and as many again for transactional tools.
         database_timeout: Seconds after which a silent statement counts as a lost connection.
@@ -168,6 +165,10 @@ class Helix:
             )
         return self._open
 
+    @property
+    def _service(self) -> Service:
+        return self._runtime.service
+
     @overload
     async def start(
         self,
@@ -247,10 +248,8 @@ class Helix:
         if unknown := options.keys() - EntryOptions.__annotations__.keys():
             raise InvalidInputError(f"{kind}() has no option '{min(unknown)}'.")
         given: JsonObject = {**options, **more}
-        transaction = given.pop("transaction", None)
-        if transaction is not None and not isinstance(transaction, Joined):
-            transaction = Joined(self._runtime.db, transaction)
-        started = await self._runtime.entries.enter(Entry.of(kind, session_id, **given), transaction)
+        transaction = self._service.entries.join(given.pop("transaction", None))
+        started = await self._service.entries.enter(Entry.of(kind, session_id, **given), transaction)
         return Run(started.session_id, started.run_id, self)
 
     async def submit_tool_result(
@@ -270,7 +269,7 @@ class Helix:
         return await self._answer(session_id, tool_call_id, Answer.decision(False, reason=reason, by=by))
 
     async def _answer(self, session_id: str, tool_call_id: str, answer: Answer) -> AnswerResult:
-        submitted = await self._runtime.answers.submit(session_id, tool_call_id, answer)
+        submitted = await self._service.answers.submit(session_id, tool_call_id, answer)
         if submitted.refusal is not None:
             raise submitted.refusal
         return submitted.result
@@ -280,60 +279,58 @@ class Helix:
 
         Returns once the request is durable; `result` waits for the stop itself.
         """
-        await self._runtime.stops.request(session_id, Stop("interrupt"))
+        await self._service.stops.request(session_id, Stop("interrupt"))
 
     async def abort(self, session_id: str, reason: str | None = None) -> None:
         """Like `interrupt`, but the run fails with `framework_cancelled`."""
-        if not isinstance(reason, str | None):
-            raise InvalidInputError("reason must be text.")
-        await self._runtime.stops.request(session_id, Stop("abort", reason and printable(reason)))
+        await self._service.stops.request(session_id, Stop.abort(reason))
 
     async def fork(self, session_id: str, checkpoint_id: str, *, new_session_id: str | None = None) -> str:
         """Make a new session that is this one as of a checkpoint, and return its id."""
-        return await sessions.fork(self._runtime, session_id, checkpoint_id, new_session_id)
+        return await self._service.sessions.fork(session_id, checkpoint_id, new_session_id)
 
     async def delete(self, session_id: str) -> None:
         """Abort a session if it is running, and remove it with its children and their DBOS rows."""
-        await sessions.delete(self._runtime, session_id)
+        await self._service.sessions.delete(session_id)
 
     async def result(
         self, session_id: str, *, run_id: str | None = None, timeout: float | None = None
     ) -> RunResult:
         """Wait until a run, by default the current one, completes, fails, pauses or is interrupted."""
-        return await self._runtime.reads.result(session_id, run_id, timeout)
+        return await self._service.reads.result(session_id, run_id, timeout)
 
     async def stream(
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
     ) -> AsyncIterator[Chunk]:
         """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends."""
-        frames = await self._runtime.reads.frames(session_id, from_sequence=from_sequence, run_id=run_id)
+        frames = await self._service.reads.frames(session_id, from_sequence=from_sequence, run_id=run_id)
         async with aclosing(chunks_of(frames)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def snapshot(self, session_id: str) -> Snapshot:
         """A session's status, history, state and pending calls, from one consistent read."""
-        return await self._runtime.reads.snapshot(session_id)
+        return await self._service.reads.snapshot(session_id)
 
     async def session(self, session_id: str) -> SessionInfo:
         """A session's summary: its agent, status, user and total usage."""
-        return await listing.session_info(self._runtime.db, _checked(session_id))
+        return await self._service.lists.session(session_id)
 
     async def messages(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
         """A page of the history, oldest first."""
-        return await listing.messages(self._runtime.db, _checked(session_id), Paging(cursor, limit))
+        return await self._service.lists.messages(session_id, cursor=cursor, limit=limit)
 
     async def checkpoints(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Checkpoint]:
         """A page of the points from which a session can be forked, oldest first."""
-        return await listing.checkpoints(self._runtime.db, _checked(session_id), Paging(cursor, limit))
+        return await self._service.lists.checkpoints(session_id, cursor=cursor, limit=limit)
 
     async def runs(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[RunInfo]:
         """A page of a session's runs, oldest first."""
-        return await listing.runs(self._runtime.db, _checked(session_id), Paging(cursor, limit))
+        return await self._service.lists.runs(session_id, cursor=cursor, limit=limit)
 
     async def sessions(
         self,
@@ -351,9 +348,10 @@ class Helix:
 
         `metadata` and `context` match the sessions whose own contain them.
         """
-        filters = _filters(user_id, agent, metadata, context, parent=parent_session_id)
-        filters["status"] = _one_of(status, Status, "status")
-        return await listing.sessions(self._runtime.db, Paging(cursor, limit), **filters)
+        filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
+        return await self._service.lists.sessions(
+            cursor=cursor, limit=limit, **filters, status=status, parent=parent_session_id
+        )
 
     async def pending(
         self,
@@ -368,13 +366,14 @@ class Helix:
         limit: int = 100,
     ) -> Page[PendingCall]:
         """A page of the calls that wait for an answer, oldest first: an approvals inbox."""
-        filters = _filters(user_id, agent, metadata, context, id=session_id)
-        filters["kind"] = _one_of(kind, PendingKind, "kind")
-        return await listing.pending(self._runtime.db, Paging(cursor, limit), **filters)
+        filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
+        return await self._service.lists.pending(
+            cursor=cursor, limit=limit, **filters, kind=kind, id=session_id
+        )
 
     async def health(self) -> Health:
         """Whether this process can take and run work now. It never raises, so it suits a readiness probe."""
-        return await check_health(self._open)
+        return await self._open.health.run() if self._open else Health(False, "Helix is not open.")
 
     def asgi(
         self,
@@ -405,7 +404,9 @@ class Helix:
         from helix_dbos.server import build_app
 
         return build_app(
-            self,
+            lambda: self._service,
+            self._catalog,
+            self._open_for_app,
             authenticate=authenticate,
             authorize=authorize,
             allow_unauthenticated=allow_unauthenticated,
@@ -417,6 +418,12 @@ class Helix:
             heartbeat=heartbeat,
         )
 
+    @asynccontextmanager
+    async def _open_for_app(self, app: object) -> AsyncIterator[None]:
+        """The lifespan of `asgi()` when it is served alone. A host does not pass its own on to a mount."""
+        async with self if self._open is None else nullcontext():
+            yield
+
     def inspector(self, *, authorize: "Callable[[Request], str | Awaitable[str | None] | None]") -> "ASGIApp":
         """A page for operators that shows every session, to mount in an app.
 
@@ -424,31 +431,10 @@ class Helix:
         """
         from helix_dbos.server.inspector import build_inspector
 
-        return build_inspector(self, authorize=authorize)
+        return build_inspector(lambda: self._service, self._catalog, authorize=authorize)
 
     def blocking(self) -> "BlockingHelix":
         """The same verbs for sync code such as Django and Flask, for a `with` block or the life of the process."""
         from helix_dbos.blocking import BlockingHelix
 
         return BlockingHelix(self)
-
-
-def _checked(session_id: str) -> str:
-    return check_id(session_id, "The session id")
-
-
-def _filters(
-    user_id: object, agent: object, metadata: object, context: object, **session_ids: object
-) -> JsonObject:
-    ids = {"user_id": user_id, "agent": agent.name if isinstance(agent, Agent) else agent, **session_ids}
-    objects = {"metadata": metadata, "context": context}
-    return {
-        **{name: check_id(value, name) for name, value in ids.items() if value is not None},
-        **{name: to_json_object(value, name) for name, value in objects.items() if value is not None},
-    }
-
-
-def _one_of(value: str | None, choices: Any, name: str) -> str | None:
-    if value is not None and value not in get_args(choices):
-        raise InvalidInputError(f"{name} must be one of: {', '.join(get_args(choices))}.")
-    return value

@@ -23,6 +23,7 @@ PendingKind: TypeAlias = Literal["approval", "client"]
 AnswerStatus: TypeAlias = Literal["accepted", "already_completed", "unknown_tool_call"]
 OnPending: TypeAlias = Literal["cancel", "reject"]
 RUNNING = ("queued", "active")
+MAX_PAGE = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

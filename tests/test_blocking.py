@@ -70,7 +70,7 @@ def test_a_block_starts_streams_answers_and_reads_from_any_thread(url):
             slow.result(timeout=0.01)
         for _ in slow.stream():
             break
-        eventually_sync(lambda: not helix._runtime().feed._watches)
+        eventually_sync(lambda: not helix._runtime().service.reads.feed._watches)
         assert helix.health().ok
 
     with pytest.raises(SetupError, match="not open"):

@@ -10,7 +10,6 @@ from benchmarks.peers import Turn
 from helix_dbos import Agent, Helix
 from helix_dbos.messages import Text, ToolCall
 from helix_dbos.models import Delta, ModelEvent, ModelReply, ModelRequest
-from helix_dbos.runtime.cluster.retention import expire
 
 MAX_STEPS = 10_000
 
@@ -55,4 +54,4 @@ async def helix(url: str, fake: Fake) -> AsyncIterator[Turn]:
 async def expire_everything(url: str) -> None:
     """Do now what retention does a day later."""
     async with Helix(url, worker=False) as runtime:
-        assert (await expire(runtime._runtime, timedelta(0))).runs
+        assert (await runtime._runtime.retention.expire(timedelta(0))).runs

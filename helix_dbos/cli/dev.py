@@ -62,7 +62,9 @@ async def _serve(agent: Agent[Any, Any], url: str, schema: str, listener: socket
     from helix_dbos.server.routing import not_found
 
     helix = Helix(url, agents=[agent], schema=schema, retention=None, drain_timeout=_DRAIN_SECONDS)
-    inspector = build_inspector(helix, authorize=lambda request: local_user(), chat_agent=agent.name)
+    inspector = build_inspector(
+        lambda: helix._service, helix._catalog, authorize=lambda request: local_user(), chat_agent=agent.name
+    )
     app = Router(
         [
             *(Route(path, RedirectResponse("/inspector/")) for path in ("/", "/inspector")),

@@ -73,7 +73,7 @@ def show(session_id: str, full: bool, as_json: bool, url: str | None, schema: st
     """
     from helix_dbos.server.inspector.timeline import read_session
 
-    reading = _with_helix(url, schema, lambda helix: read_session(helix, session_id))
+    reading = _with_helix(url, schema, lambda helix: read_session(helix._service, session_id))
     if as_json:
         terminal.print_json(reading)
     else:
@@ -177,7 +177,7 @@ def prune(age: timedelta, dry_run: bool, as_json: bool, url: str | None, schema:
 
     async def work(helix: Helix) -> retention.Pruned:
         with terminal.progress(lambda: f"{summary(so_far)} so far"):
-            return await retention.prune(helix._runtime, age, dry_run=dry_run, progress=advance)
+            return await helix._runtime.retention.prune(age, dry_run=dry_run, progress=advance)
 
     total = _with_helix(url, schema, work)
     if as_json:

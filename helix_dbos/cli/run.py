@@ -140,7 +140,7 @@ class _Follower:
     async def until_settled(self) -> RunResult:
         while True:
             await self._show_stream()
-            result = await self._helix._runtime.reads.json_result(self._session_id)
+            result = await self._helix._service.reads.json_result(self._session_id)
             self._usage[result.run_id] = result.usage
             if not (result.pending and await ask(self._helix, result.pending[0])):
                 return replace(result, usage=sum(self._usage.values(), Usage()))

@@ -1,10 +1,9 @@
 """An agent in another service, as a tool."""
 
-from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-from helix_dbos.client.remote_address import checked_headers, origin_of
+from helix_dbos.client.remote_address import Headers, RemoteService, checked_headers, origin_of
 from helix_dbos.context import CallContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count
@@ -14,24 +13,17 @@ from helix_dbos.wire.child import ChildLink, RemoteDelegate
 if TYPE_CHECKING:
     import httpx
 
-Headers: TypeAlias = (
-    Mapping[str, str] | Callable[[CallContext], Mapping[str, str] | Awaitable[Mapping[str, str]]]
-)
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RemoteAgent(RemoteDelegate):
     """What `remote_agent` returns."""
 
-    url: str = field(repr=False)
-    headers: Headers = field(repr=False)
-    max_retries: int
-    http_client: "httpx.AsyncClient | None" = field(repr=False)
+    service: RemoteService = field(repr=False)
 
     def link(self, session_id: str, call: CallContext, *, depth: int) -> ChildLink:
         from helix_dbos.client.remote_link import RemoteLink
 
-        return RemoteLink(self, session_id, call, depth)
+        return RemoteLink(self.service, session_id, call, depth)
 
 
 def remote_agent(
@@ -63,15 +55,13 @@ def remote_agent(
     if "?" in url or "#" in url:
         raise InvalidInputError(f"The URL of remote agent '{name}' takes no query. Put keys in headers.")
     check_count(max_retries, "max_retries", minimum=0)
+    checked = headers if callable(headers) else checked_headers(headers or {}, f"remote agent '{name}'")
     return RemoteAgent(
         name=name,
         description=description or f"Hand a task to the '{agent}' agent.",
         agent_name=agent,
-        url=url,
-        headers=headers if callable(headers) else checked_headers(headers or {}, f"remote agent '{name}'"),
+        service=RemoteService(url, agent, checked, max_retries, http_client),
         timeout=timeout,
         requires_approval=requires_approval,
         sequential=sequential,
-        max_retries=max_retries,
-        http_client=http_client,
     )

@@ -1,13 +1,34 @@
-"""Checks on another service's URL and headers, whose errors quote neither."""
+"""Where another service is, and checks on its URL and headers, whose errors quote neither."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import urlsplit
 
+from helix_dbos.context import CallContext
 from helix_dbos.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    import httpx
+
+Headers: TypeAlias = (
+    Mapping[str, str] | Callable[[CallContext], Mapping[str, str] | Awaitable[Mapping[str, str]]]
+)
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
+
+
+@dataclass(frozen=True, repr=False)
+class RemoteService:
+    """How a remote agent is reached. See `remote_agent`."""
+
+    url: str
+    agent_name: str
+    headers: Headers
+    max_retries: int
+    http_client: "httpx.AsyncClient | None"
 
 
 def origin_of(url: object, what: str) -> str:

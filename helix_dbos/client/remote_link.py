@@ -6,24 +6,21 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
 
 from helix_dbos.answers import Answer
 from helix_dbos.client.http import HelixClient
-from helix_dbos.client.remote_address import checked_headers, origin_of
+from helix_dbos.client.remote_address import RemoteService, checked_headers, origin_of
 from helix_dbos.client.remote_vetting import vetted_chunk, vetted_detail, vetted_result
 from helix_dbos.client.transport import back_off
 from helix_dbos.context import CallContext
 from helix_dbos.errors import ABANDONED, HelixError, NotFoundError, RemoteEntryOutcomeUnknownError, describe
+from helix_dbos.messages import DEPTH
 from helix_dbos.results import PendingKind, RunResult
 from helix_dbos.signatures import is_async
-from helix_dbos.wire.child import DEPTH
 from helix_dbos.wire.frames import ChunkFrame, End, Frame
-
-if TYPE_CHECKING:
-    from helix_dbos.client.remote import RemoteAgent
 
 _FIRST_CONTACT_RETRIES = 10
 """Before there is a child to lose, a service that is away is given up on sooner."""
@@ -67,22 +64,22 @@ class _FreshHeaders(httpx.Auth):
 class RemoteLink:
     """See `ChildLink`."""
 
-    def __init__(self, tool: "RemoteAgent", session_id: str, call: CallContext, depth: int) -> None:
-        self._tool = tool
+    def __init__(self, service: RemoteService, session_id: str, call: CallContext, depth: int) -> None:
+        self._service = service
         self._id = session_id
         self._call = call
         self._depth = depth
-        self._http = tool.http_client
+        self._http = service.http_client
         self._ended: RunResult | None = None
 
     def _client(self, max_retries: int | None = None) -> HelixClient:
-        tool = self._tool
-        retries = tool.max_retries if max_retries is None else min(max_retries, tool.max_retries)
+        service = self._service
+        retries = service.max_retries if max_retries is None else min(max_retries, service.max_retries)
         self._http = self._http or httpx.AsyncClient(verify=_tls(), limits=_POOL)
         return HelixClient(
-            tool.url,
-            headers=None if callable(tool.headers) else tool.headers,
-            auth=_FreshHeaders(tool.headers, self._call, retries) if callable(tool.headers) else None,
+            service.url,
+            headers=None if callable(service.headers) else service.headers,
+            auth=_FreshHeaders(service.headers, self._call, retries) if callable(service.headers) else None,
             max_retries=retries,
             http_client=self._http,
         )
@@ -90,7 +87,7 @@ class RemoteLink:
     @contextmanager
     def _named(self) -> Iterator[None]:
         """Say whose failure it is. Rebuilt, too: the service must not choose the class that our runtime sees."""
-        who = f"Remote agent '{self._tool.agent_name}' at {origin_of(self._tool.url, 'The URL')}"
+        who = f"Remote agent '{self._service.agent_name}' at {origin_of(self._service.url, 'The URL')}"
         try:
             yield
         except RemoteEntryOutcomeUnknownError as error:
@@ -114,7 +111,7 @@ class RemoteLink:
             try:
                 # The key makes one run of this and of a dead predecessor's request that is still on its way.
                 await self._client().start(
-                    self._tool.agent_name,
+                    self._service.agent_name,
                     message,
                     session_id=self._id,
                     metadata={DEPTH: self._depth},
@@ -193,7 +190,9 @@ class RemoteLink:
 
     async def result(self) -> RunResult:
         with self._named():
-            return vetted_result(self._tool.agent_name, self._ended or await self._client().result(self._id))
+            return vetted_result(
+                self._service.agent_name, self._ended or await self._client().result(self._id)
+            )
 
     async def stop(self, *, abort: bool) -> None:
         """A stop can overtake the `/start` that it cut short, so a missing child is asked after again."""
@@ -206,5 +205,5 @@ class RemoteLink:
                     return
 
     async def aclose(self) -> None:
-        if self._http is not None and self._http is not self._tool.http_client:
+        if self._http is not None and self._http is not self._service.http_client:
             await self._http.aclose()

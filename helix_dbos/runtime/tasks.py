@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 logger = logging.getLogger("helix_dbos")
 
+FAREWELL_SECONDS = 3
+"""How long a closing process waits for each last piece of work."""
+
 
 def log_for(session_id: str, run_id: str) -> "logging.LoggerAdapter[logging.Logger]":
     """A logger whose records have `session_id` and `run_id` attributes."""
@@ -149,20 +152,29 @@ class Background:
         task.add_done_callback(self._forget)
         return task
 
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await work in the caller's context. It goes on to its end even if the caller is cancelled."""
+        return await asyncio.shield(self.spawn(work, context=contextvars.copy_context()))
+
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
         if not task.cancelled():
             task.exception()
 
     def repeat(
-        self, what: str, work: Callable[[], Awaitable[object]], seconds: float, wake: asyncio.Event
+        self,
+        what: str,
+        work: Callable[[], Awaitable[object]],
+        seconds: float,
+        wake: asyncio.Event | None = None,
     ) -> None:
         """Do some upkeep now, then every `seconds` and whenever `wake` is set. A failure is only logged."""
 
         async def loop() -> None:
+            event = wake or asyncio.Event()
             while True:
                 await logged(what, work())
-                await wait_for_event(wake, seconds)
+                await wait_for_event(event, seconds)
 
         self.spawn(loop())
 

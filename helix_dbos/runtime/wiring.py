@@ -1,183 +1,159 @@
-"""One open `Helix`: its parts, wired together, and the order in which they start and stop."""
+"""One open `Helix`: the only place where the runtime's parts are put together."""
 
 import asyncio
-import concurrent.futures
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from helix_dbos.runtime.agents import Catalog, Known
-from helix_dbos.runtime.cluster import retention
+from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.calls.client import ClientExecutor
+from helix_dbos.runtime.calls.executor import ToolExecutor
+from helix_dbos.runtime.calls.finish import FinishExecutor
+from helix_dbos.runtime.calls.function import FunctionExecutor
+from helix_dbos.runtime.calls.transactional import TransactionalExecutor
+from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.cluster.health import HealthCheck
 from helix_dbos.runtime.cluster.heartbeat import Heartbeat
-from helix_dbos.runtime.cluster.recent import Recent
+from helix_dbos.runtime.cluster.membership import Membership
+from helix_dbos.runtime.cluster.recent import RecentSessions
+from helix_dbos.runtime.cluster.retention import Retention
 from helix_dbos.runtime.cluster.sweep import Sweep
 from helix_dbos.runtime.cluster.worker import Worker
-from helix_dbos.runtime.engine import host as dbos_host
-from helix_dbos.runtime.engine import workflow
-from helix_dbos.runtime.features.companions import companion_tools
+from helix_dbos.runtime.engine.workflows import Workflows
+from helix_dbos.runtime.features import hooks, result_size, trimming, usage_limits
+from helix_dbos.runtime.features.companions import notices
+from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
+from helix_dbos.runtime.features.remote_stops import RemoteStops
+from helix_dbos.runtime.features.sub_agents import SubAgentExecutor
+from helix_dbos.runtime.run.scope import Feature
+from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.answers import Answers
+from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
+from helix_dbos.runtime.steps.runner import Replica
 from helix_dbos.runtime.streams.feed import Feed
-from helix_dbos.runtime.tasks import Background, in_thread, logged, logger, uninterrupted
+from helix_dbos.runtime.streams.flusher import Flusher
+from helix_dbos.runtime.tasks import FAREWELL_SECONDS, Background
+from helix_dbos.session.ids import new_id
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
 from helix_dbos.store.preflight import preflight
-
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncSession
-
-AWAITING_LAUNCH = "This process has configured DBOS, and executes no runs until it calls DBOS.launch()."
-_LAUNCH_SECONDS = 5
-_FAREWELL_SECONDS = 3
+from helix_dbos.store.tool_transaction import ToolTransactions
 
 
+def features(service: Service) -> list[Feature]:
+    """What plugs into a run's stages. Within a stage they run in this order, so hooks see the final request."""
+    return [
+        partial(notices.plug_in, service),
+        usage_limits.plug_in,
+        trimming.plug_in,
+        result_size.plug_in,
+        hooks.plug_in,
+    ]
+
+
+def executors(
+    service: Service, transactions: ToolTransactions, remote_stops: RemoteStops
+) -> list[ToolExecutor[Any]]:
+    """One for each kind of tool."""
+    return [
+        FunctionExecutor(),
+        TransactionalExecutor(transactions),
+        ClientExecutor(),
+        FinishExecutor(),
+        SubAgentExecutor(service, remote_stops),
+        CompanionExecutor(service),
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """Use `open_runtime`. `worker` is `None` in a process that executes no runs."""
+    """What the facades hold while they are open. No part of the runtime is ever handed this."""
 
-    def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        self.settings = settings
-        self.catalog = catalog
-        self.loop = asyncio.get_running_loop()
-        self.known = {name: Known(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
-        self.db = Database(
-            settings.conninfo, settings.schema, size=settings.pool_size, timeout=settings.database_timeout
-        )
-        self.feed = Feed(self.db)
-        self.recent = Recent()
-        self.errands = Background()
-        """Short tasks that should outlive the caller who began them."""
-        self.child_stops: WeakValueDictionary[str, asyncio.Task[None]] = WeakValueDictionary()
-        """The errands that are stopping children, by the child's id."""
-        self.entries = Entries(self)
-        self.answers = Answers(self)
-        self.stops = Stops(self)
-        self.reads = Reads(self)
-        self.tag = ""
-        self.worker: Worker | None = None
-        self.heartbeat: Heartbeat | None = None
-        self.wake_worker: Callable[[], None] = lambda: None
-        self.winding_down = False
-        """Shutdown is near, so no new step or tool begins."""
-        self._tool_sessions = settings.session_factory
-        self._closers = AsyncExitStack()
-
-    def tool_sessions(self) -> "Callable[[], AsyncSession]":
-        """What makes `ctx.db`. Our own engine is built on first use."""
-        if self._tool_sessions is None:
-            from sqlalchemy.ext.asyncio import async_sessionmaker
-
-            from helix_dbos.store.tool_transaction import tool_engine
-
-            engine = tool_engine(self.db, self.settings.pool_size)
-            self._closers.push_async_callback(engine.dispose)
-            self._tool_sessions = async_sessionmaker(engine, expire_on_commit=False)
-        return self._tool_sessions
+    loop: asyncio.AbstractEventLoop
+    service: Service
+    retention: Retention
+    health: HealthCheck
 
 
 @asynccontextmanager
 async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Runtime]:
     """Check the database, connect, and start working if this is a worker. Leaving drains and hands over."""
-    runtime = Runtime(settings, catalog)
     await preflight(settings.conninfo, settings.schema)
     async with AsyncExitStack() as stack:
-        await runtime.db.open()
-        stack.push_async_callback(runtime.db.close)
-        await stack.enter_async_context(runtime._closers)
-        runtime.tag = workflow.store_tag(await ownership.store_identity(runtime.db))
-        for known in runtime.known.values():
-            await stack.enter_async_context(known.in_use())
-        upkeep = Background()
-        stack.push_async_callback(upkeep.close)
-        stack.callback(runtime.feed.close)
-        stack.push_async_callback(runtime.errands.close, patience=_FAREWELL_SECONDS)
-        upkeep.spawn(runtime.feed.poll())
-        if settings.worker and await in_thread(dbos_host.awaits_launch):
-            waiting = Background()
-            waiting.spawn(_work_once_launched(runtime, await stack.enter_async_context(AsyncExitStack())))
-            stack.push_async_callback(waiting.close)
-        elif settings.worker:
-            await stack.enter_async_context(_working(runtime))
-        yield runtime
+        db = Database(
+            settings.conninfo, settings.schema, size=settings.pool_size, timeout=settings.database_timeout
+        )
+        await db.open()
+        stack.push_async_callback(db.close)
+        transactions = ToolTransactions(db, settings.session_factory, settings.pool_size)
+        stack.push_async_callback(transactions.close)
+        workflows = Workflows(settings, await ownership.store_identity(db))
+        agents = {name: LoadedAgent(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
+        for agent in agents.values():
+            await stack.enter_async_context(agent.in_use())
+
+        feed, polling = Feed(db), Background()
+        polling.spawn(feed.poll())
+        stack.push_async_callback(polling.close)
+        stack.callback(feed.close)
+        remote_stops = RemoteStops(db, agents, settings.deps)
+        remote_stops.start()
+        stack.push_async_callback(remote_stops.close)
+        background = Background()  # Short tasks that should outlive the caller who began them.
+        stack.push_async_callback(background.close, patience=FAREWELL_SECONDS)
+
+        replica_id, recent = new_id(), RecentSessions()
+        replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=Flusher(db, replica_id))
+        worker = Worker(replica, agents, workflows, recent) if settings.worker else None
+        service = _service(replica, agents, worker, workflows, recent, background)
+        replica.features.extend(features(service))
+        replica.executors.extend(executors(service, transactions, remote_stops))
+        retention = Retention(
+            db, workflows, settings.retention, [agent.queue for agent in catalog.agents.values()]
+        )
+
+        heartbeat = None
+        if worker is not None:
+            heartbeat = Heartbeat(settings, replica_id, list(agents))
+            sweep = Sweep(
+                db=db,
+                worker=worker,
+                workflows=workflows,
+                heartbeat=heartbeat,
+                agents=agents,
+                failover_after=settings.failover_after,
+                carry_out_stop=service.stops.carry_out,
+                expire_questions=service.answers.expire,
+            )
+            await Membership(settings, sweep, replica.flusher, retention, background).join(stack)
+        health = HealthCheck(db, background, worker, heartbeat)
+        yield Runtime(loop=asyncio.get_running_loop(), service=service, retention=retention, health=health)
 
 
-async def _work_once_launched(runtime: Runtime, stack: AsyncExitStack) -> None:
-    """A launch recovers the host's workflows at once. If they use Helix, it has to be open before that."""
-    loop = asyncio.get_running_loop()
-    reminder = loop.call_later(_LAUNCH_SECONDS, logger.warning, AWAITING_LAUNCH)
-    try:
-        while await in_thread(dbos_host.awaits_launch):
-            await asyncio.sleep(0.05)
-    finally:
-        reminder.cancel()
-    while True:
-        await logged("join the host's DBOS", stack.enter_async_context(_working(runtime)))
-        if runtime.worker is not None:
-            return
-        await asyncio.sleep(_LAUNCH_SECONDS)
-
-
-@asynccontextmanager
-async def _working(runtime: Runtime) -> AsyncIterator[None]:
-    settings = runtime.settings
-    queues = {
-        dbos_host.queue_name(runtime.tag, name): known.agent.queue for name, known in runtime.known.items()
-    }
-    async with AsyncExitStack() as stack:
-        worker = Worker(runtime)
-        worker.accepting = False
-        workflow.drivers.setdefault(runtime.tag, []).append(worker)
-        stack.callback(workflow.drivers[runtime.tag].remove, worker)
-
-        async def attach() -> str:
-            version = await in_thread(dbos_host.attach, settings, queues)
-            stack.push_async_callback(_leave_dbos)
-            return version
-
-        version = await uninterrupted(runtime.errands.spawn(attach()))
-        heartbeat = runtime.heartbeat = Heartbeat(settings, worker.id, version, list(runtime.known))
-        stack.push_async_callback(_hand_over, runtime, worker, heartbeat)
-        await heartbeat.beat(runtime.db)
-        heartbeat.start()
-        upkeep, sweep = Background(), Sweep(worker, heartbeat)
-        stack.push_async_callback(upkeep.close)
-        stack.push_async_callback(_drain, worker, settings.drain_timeout)
-        runtime.worker, runtime.wake_worker, worker.accepting = worker, sweep.wake.set, True
-        upkeep.spawn(worker.flusher.run())
-        sweep.start(upkeep)
-        retention.keep_expiring(runtime, upkeep)
-        yield
-
-
-async def _drain(worker: Worker, seconds: float) -> None:
-    worker.accepting = False
-    try:
-        await in_thread(dbos_host.stop_dequeuing)
-    finally:
-        await worker.drain(seconds)
-
-
-async def _hand_over(runtime: Runtime, worker: Worker, heartbeat: Heartbeat) -> None:
-    """Release what is left, and say goodbye. If the database is away, the lapsing heartbeat says it instead."""
-    await heartbeat.stop()
-
-    async def farewell() -> None:
-        await worker.check_runs()
-        await heartbeat.beat(runtime.db, alive=False)
-
-    await asyncio.wait(
-        [runtime.errands.spawn(logged("hand runs over", farewell()))], timeout=_FAREWELL_SECONDS
+def _service(
+    replica: Replica,
+    agents: Mapping[str, LoadedAgent],
+    worker: Worker | None,
+    workflows: Workflows,
+    recent: RecentSessions,
+    background: Background,
+) -> Service:
+    db, settings = replica.db, replica.settings
+    committer = Committer(db, settings.limits, agents, worker)
+    stops = Stops(db, committer, background, partial(hooks.report_abort, settings.deps))
+    return Service(
+        entries=Entries(db, committer, stops, recent, background),
+        answers=Answers(db, settings, committer, stops, background),
+        stops=stops,
+        sessions=Sessions(db, committer, stops, workflows, recent, background),
+        reads=Reads(db, replica.feed, agents, worker),
+        lists=Lists(db),
     )
-    await worker.wait_for_workflows(None, _FAREWELL_SECONDS)
-
-
-async def _leave_dbos() -> None:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(in_thread(dbos_host.detach), 4 * _FAREWELL_SECONDS)
-    # A host's async workflow makes DBOS put its own executor on the loop, and that one is now shut down.
-    loop: Any = asyncio.get_running_loop()
-    if type(getattr(loop, "_default_executor", None)).__module__.startswith("dbos"):
-        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(thread_name_prefix="asyncio"))

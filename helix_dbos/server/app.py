@@ -1,32 +1,29 @@
 """Putting the routes together as one ASGI app."""
 
-from __future__ import annotations
-
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Lifespan
 
 from helix_dbos.access import Authenticate, Authorize
 from helix_dbos.agent import Agent
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.results import OnPending
+from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.service import Service
 from helix_dbos.server import chat
 from helix_dbos.server.gate import Gate
 from helix_dbos.server.openapi import Description
 from helix_dbos.server.routes import ROUTES
 from helix_dbos.server.routing import not_found, served
 
-if TYPE_CHECKING:
-    from helix_dbos.helix import Helix
-
 
 def build_app(
-    helix: Helix,
+    service: Callable[[], Service],
+    catalog: Catalog,
+    lifespan: Lifespan[Any],
     *,
     authenticate: Authenticate | None,
     authorize: Authorize | None,
@@ -51,10 +48,11 @@ def build_app(
     check_count(max_body_bytes, "max_body_bytes")
     check_seconds(heartbeat or 0, "heartbeat")
     gate = Gate(
-        helix=helix,
+        service=service,
+        catalog=catalog,
         authenticate=authenticate,
         authorize=authorize,
-        chat_agent=_chat_agent(helix, chat_agent),
+        chat_agent=_chat_agent(catalog, chat_agent),
         on_pending=on_pending,
         allow_state=allow_state,
         allow_file_urls=allow_file_urls,
@@ -67,21 +65,12 @@ def build_app(
         [*served(gate, table), Route("/openapi.json", Description(table), name="openapi")],
         redirect_slashes=False,
         default=not_found("There is no such route. The routes are listed in openapi.json."),
-        lifespan=partial(_lifespan, helix),
+        lifespan=lifespan,
     )
 
 
-def _chat_agent(helix: Helix, chosen: Agent[Any, Any] | str | None) -> str | None:
+def _chat_agent(catalog: Catalog, chosen: Agent[Any, Any] | str | None) -> str | None:
     if chosen is not None:
-        return helix._catalog.name_of(chosen)
-    names = list(helix._catalog.listed)
+        return catalog.name_of(chosen)
+    names = list(catalog.listed)
     return names[0] if len(names) == 1 else None
-
-
-@asynccontextmanager
-async def _lifespan(helix: Helix, app: object) -> AsyncIterator[None]:
-    """Runs only when the app is served alone: a host does not pass its lifespan on to a mount."""
-    async with AsyncExitStack() as stack:
-        if helix._open is None:
-            await stack.enter_async_context(helix)
-        yield

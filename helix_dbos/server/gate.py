@@ -1,36 +1,33 @@
 """What every route goes through: who is calling, and what they may do."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, owns
 from helix_dbos.answers import Answer
-from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError
+from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError, no_session
 from helix_dbos.results import AnswerResult, OnPending, PendingCall, SessionInfo
-from helix_dbos.runtime.service.entries import Started
+from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.service import Service
+from helix_dbos.runtime.service.committer import Started
 from helix_dbos.server.responses import log
-from helix_dbos.session.planners.opening import Entry
-from helix_dbos.store.loading import load_existing, no_session
+from helix_dbos.session.entry import Entry
 from helix_dbos.values.json import check_id, to_json_object
 from helix_dbos.wire.failures import RequestRefused
-
-if TYPE_CHECKING:
-    from helix_dbos.helix import Helix
-    from helix_dbos.runtime.wiring import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
     """One app's checked options. See `Helix.asgi` for what each one means."""
 
-    helix: Helix
+    service: Callable[[], Service]
+    """Raises while the `Helix` is not open."""
+    catalog: Catalog
     authenticate: Authenticate | None
     authorize: Authorize | None
     chat_agent: str | None
@@ -54,8 +51,8 @@ class Caller:
         """Whether some of this request is stored, or may be, so that a failure must not invite a resend."""
 
     @property
-    def runtime(self) -> Runtime:
-        return self.gate.helix._runtime
+    def service(self) -> Service:
+        return self.gate.service()
 
     @property
     def user_id(self) -> str | None:
@@ -81,13 +78,13 @@ class Caller:
     async def find(self) -> SessionInfo | None:
         """The session, if it exists. Nothing of it may be told before `admit` has passed."""
         try:
-            return await self.gate.helix.session(self.session_id)
+            return await self.service.lists.session(self.session_id)
         except NotFoundError:
             return None
 
     async def admit(self, action: Action) -> SessionInfo:
         """Return the session if it exists and the caller may do this to it."""
-        session = await self.gate.helix.session(self.session_id)
+        session = await self.service.lists.session(self.session_id)
         await self.check(action, session.agent, session)
         return session
 
@@ -128,7 +125,7 @@ class Caller:
         """Begin a run with `entry`. The action must have been admitted."""
         entry = self.entry(kind, session, **options)
         try:
-            started = await self.runtime.entries.enter(entry)
+            started = await self.service.entries.enter(entry)
         except HelixError as error:
             if error.retryable and not self.committed:
                 self.committed = await self._moved(None if entry.must_be_new else session)
@@ -154,7 +151,7 @@ class Caller:
             return unanswerable
         if answer.kind in ("approved", "denied"):
             answer = replace(answer, by=self.user_id)
-        submitted = await self.runtime.answers.submit(self.session_id, call_id, answer)
+        submitted = await self.service.answers.submit(self.session_id, call_id, answer)
         self.committed |= submitted.result.status == "accepted"
         if submitted.refusal is not None:
             raise submitted.refusal
@@ -162,12 +159,11 @@ class Caller:
 
     async def _check_call(self, session: SessionInfo, call_id: str) -> AnswerResult | None:
         """A call that `authorize` did not see is never answered, as it could be asked a moment later."""
-        stored = (await load_existing(self.runtime.db, self.session_id, history=False)).session
-        call = next((call for call in stored.pending() if call.tool_call_id == call_id), None)
-        await self.check("answer", session.agent, session, call)
-        if call is not None:
+        asked = await self.service.reads.questions(self.session_id)
+        await self.check("answer", session.agent, session, asked.get(call_id))
+        if asked.get(call_id) is not None:
             return None
-        return AnswerResult("already_completed" if call_id in stored.call_ids else "unknown_tool_call")
+        return AnswerResult("already_completed" if call_id in asked else "unknown_tool_call")
 
 
 async def call_app(function: Callable[[Any], Any], argument: object) -> Any:

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.results import MAX_PAGE
 from helix_dbos.server.inputs import Input
 from helix_dbos.server.parsing import (
     HEADER,
@@ -17,7 +18,6 @@ from helix_dbos.server.parsing import (
     checked_by,
     refused_as,
 )
-from helix_dbos.store.listing import MAX_PAGE
 from helix_dbos.values.json import Json, JsonObject, check_id
 from helix_dbos.wire.headers import IDEMPOTENCY_KEY, from_header
 

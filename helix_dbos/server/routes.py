@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from helix_dbos.errors import InvalidInputError, StreamDropError
-from helix_dbos.runtime.service.entries import Started, session_id_for
+from helix_dbos.runtime.service.committer import Started
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import read_input
 from helix_dbos.server.requests import (
@@ -20,6 +20,7 @@ from helix_dbos.server.requests import (
 )
 from helix_dbos.server.responses import EventStream
 from helix_dbos.server.routing import Route
+from helix_dbos.session.model import Stop
 from helix_dbos.wire.bodies import (
     AnswerBody,
     MessagePageBody,
@@ -42,7 +43,7 @@ async def start(caller: Caller, request: StartRequest) -> StartedBody:
     """Create a session and begin its first turn."""
     if request.state is not None and not caller.gate.allow_state:
         raise InvalidInputError("Callers may not set state here. The app can allow it with allow_state=True.")
-    agent = caller.runtime.catalog.name_of(request.agent_type, trusted=False)
+    agent = caller.gate.catalog.name_of(request.agent_type, trusted=False)
     options = {
         "agent": agent,
         "message": read_input(request.message, urls=caller.gate.allow_file_urls),
@@ -51,7 +52,7 @@ async def start(caller: Caller, request: StartRequest) -> StartedBody:
         "idempotency_key": request.idempotency_key,
     }
     if not caller.session_id:  # It is chosen now, so that a failure can name the session to read.
-        caller.session_id = session_id_for(caller.entry("start", None, **options))
+        caller.session_id = caller.entry("start", None, **options).new_session_id()
     session = await caller.find()
     await caller.check("start", agent, session)
     return _started(await caller.enter("start", session, must_be_new=True, **options))
@@ -86,7 +87,7 @@ def _started(run: Started) -> StartedBody:
 async def submit_tool_result(caller: Caller, request: AnswerRequest) -> AnswerBody:
     """Answer a pending call. The first answer wins."""
     answer = request.answer()  # Before the session is read, or a 400 would tell a stranger that it exists.
-    session = await caller.gate.helix.session(request.session_id)
+    session = await caller.service.lists.session(request.session_id)
     result = await caller.answer(session, request.tool_call_id, answer)
     return AnswerBody(status=result.status, run_id=result.run_id)
 
@@ -94,21 +95,21 @@ async def submit_tool_result(caller: Caller, request: AnswerRequest) -> AnswerBo
 async def interrupt(caller: Caller, request: StopRequest) -> SessionBody:
     """Stop the run, keeping its text so far. It can be resumed."""
     await caller.admit("stop")
-    await caller.gate.helix.interrupt(request.session_id)
+    await caller.service.stops.request(request.session_id, Stop("interrupt"))
     return SessionBody(session_id=request.session_id)
 
 
 async def abort(caller: Caller, request: StopRequest) -> SessionBody:
     """Stop the run, and fail it with framework_cancelled."""
     await caller.admit("stop")
-    await caller.gate.helix.abort(request.session_id, request.reason)
+    await caller.service.stops.request(request.session_id, Stop.abort(request.reason))
     return SessionBody(session_id=request.session_id)
 
 
 async def status(caller: Caller, request: StatusRequest) -> StatusBody:
     """How a run stands."""
     await caller.admit("read")
-    run = await caller.runtime.reads.run(request.session_id, request.run_id)
+    run = await caller.service.reads.run(request.session_id, request.run_id)
     standing = SessionStatus(request.session_id, run.run_id, run.status, run.result)
     return StatusBody.of(standing, full=request.full)
 
@@ -116,13 +117,13 @@ async def status(caller: Caller, request: StatusRequest) -> StatusBody:
 async def snapshot(caller: Caller, request: SnapshotRequest) -> SnapshotBody:
     """The session at one instant."""
     await caller.admit("read")
-    return SnapshotBody.of(await caller.gate.helix.snapshot(request.session_id), full=request.full)
+    return SnapshotBody.of(await caller.service.reads.snapshot(request.session_id), full=request.full)
 
 
 async def messages(caller: Caller, request: MessagesRequest) -> MessagePageBody:
     """A page of the history, oldest first."""
     await caller.admit("read")
-    page = await caller.gate.helix.messages(request.session_id, cursor=request.cursor, limit=request.limit)
+    page = await caller.service.lists.messages(request.session_id, cursor=request.cursor, limit=request.limit)
     return MessagePageBody.of(page)
 
 
@@ -130,7 +131,7 @@ async def sse(caller: Caller, request: StreamRequest) -> EventStream:
     """Follow a run until it ends."""
     session = await caller.admit("read")
     run_id = session.run_id if request.run_id is None else request.run_id
-    batches = await caller.runtime.reads.batches(
+    batches = await caller.service.reads.batches(
         request.session_id, from_sequence=request.cursor, run_id=run_id
     )
     return EventStream(

@@ -1,18 +1,13 @@
 """How values and messages are written in columns, so that they read back equal."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import cast
 
-from helix_dbos.errors import CorruptRowError, InvalidInputError, describe
-from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Role, ToolResult, part_from_json, part_to_json
+from helix_dbos.session.formats import flagged_notice
 from helix_dbos.values.json import Json, dumps, loads
-
-FORMAT = 1
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -53,15 +48,14 @@ def message_body(message: Message) -> bytes:
     return dumps(body | {"metadata": message.metadata} if message.metadata else body)
 
 
-def message_from(
-    body: Json, role: str, run_id: str | None = None, microseconds: int | None = None
-) -> Message:
+def message_from(body: Json, role: str, run_id: str | None = None, stored_at: str | None = None) -> Message:
     """Rebuild a message from its columns. A staged result has no run or time until it is promoted."""
     parts = tuple(part_from_json(part) for part in body["parts"])
     if role not in ("user", "assistant", "tool") or (role == "tool" and not isinstance(parts[0], ToolResult)):
         raise ValueError("its role does not fit its parts")
-    at = datetime.now(UTC) if microseconds is None else moment(microseconds)
-    return Message(cast(Role, role), parts, body.get("metadata", {}), body["id"], run_id, at)
+    at = datetime.now(UTC) if stored_at is None else moment(stored_at)
+    metadata = flagged_notice(body.get("metadata", {}), parts)
+    return Message(cast(Role, role), parts, metadata, body["id"], run_id, at)
 
 
 def microseconds_of(at: datetime) -> int:
@@ -69,31 +63,6 @@ def microseconds_of(at: datetime) -> int:
     return (at - _EPOCH) // _MICROSECOND
 
 
-def moment(microseconds: int) -> datetime:
-    """The inverse of `microseconds_of`."""
-    return _EPOCH + microseconds * _MICROSECOND
-
-
-def micros(column: str) -> str:
-    """SQL that reads a time for `moment`."""
-    return f"(extract(epoch FROM {column}) * 1000000)::bigint"
-
-
-def usage_counts(usage: Usage) -> list[int]:
-    """Usage in the order that its columns keep, which is also the order that `Usage` takes."""
-    return [usage.requests, usage.input_tokens, usage.output_tokens, usage.cached_tokens]
-
-
-def check_format(found: int) -> None:
-    """Refuse a row that a newer release wrote in a layout which this one cannot know. Use under `decoding`."""
-    if found > FORMAT:
-        raise ValueError(f"it is in format {found} and this release reads {FORMAT}; upgrade helix-dbos")
-
-
-@contextmanager
-def decoding(what: str) -> Iterator[None]:
-    """Report any failure to decode `what` as a `CorruptRowError`."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, InvalidInputError) as error:
-        raise CorruptRowError(f"{what} cannot be read: {describe(error)}") from error
+def moment(text: str) -> datetime:
+    """Read a time that was selected as JSON, which no date style changes."""
+    return datetime.fromisoformat(text).astimezone(UTC)

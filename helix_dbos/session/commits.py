@@ -1,132 +1,88 @@
-"""The five commits through which a session changes. Each describes a `Commit`; `binding` makes it a write."""
+"""The five commits through which a session changes. Each takes further effects, which land with it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
-from helix_dbos.answers import Answer
-from helix_dbos.errors import HelixError, SizeOperation
+from helix_dbos.errors import SizeOperation
 from helix_dbos.messages import Message
-from helix_dbos.results import RunStatus
-from helix_dbos.session.model import Lineage, Question, Session, new_id
-from helix_dbos.store.stream_log import Line
-from helix_dbos.values.json import Json, JsonObject
+from helix_dbos.session.checkpoints import Point
+from helix_dbos.session.effects.base import Effect
+from helix_dbos.session.effects.history import AppendMessages, Rewind
+from helix_dbos.session.effects.runs import EndRun
+from helix_dbos.session.effects.staging import Unstage
+from helix_dbos.session.effects.state import SaveState
+from helix_dbos.session.stream import NewChunk
+from helix_dbos.values.json import JsonObject
 from helix_dbos.values.patches import Patch, diff
 
-EntryKind: TypeAlias = Literal["start", "resume", "retry", "answer", "fork"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Opening:
-    """Opens a run. With an `owner` it is active at once; without, it waits for a worker."""
-
-    entry: EntryKind
-    owner: str | None = None
-    run_id: str = field(default_factory=new_id)
-    idempotency_key: str | None = None
-    fingerprint: str | None = None
-    context: JsonObject | None = None
-    metadata: JsonObject | None = None
-    lineage: Lineage | None = None
+SomeEffect = TypeVar("SomeEffect", bound=Effect)
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
-    """Ends the current run."""
-
-    status: RunStatus
-    output: Json = None
-    error: HelixError | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Rewind:
-    """Where a truncation goes back to: the last checkpoint that stays, with its state, and the messages kept."""
-
-    version: int
-    message_count: int
-    stream_head: int
-    state: JsonObject
-
-
-class Effects(TypedDict, total=False):
-    """What any of the five commits may do besides."""
-
-    lines: Sequence[Line]
-    counters: Mapping[str, Any]
-    opening: Opening | None
-    ending: Ending | None
-    marks: Sequence[str]
-    rewrites: Mapping[str, Patch]
-    ask: Sequence[Question]
-    answers: Mapping[str, Answer]
-    settle: Sequence[str]
-    stopping: bool
-    copy_of: tuple[int, int]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Commit:
     """One atomic change to a session, pinned to the version that the session in memory has."""
 
     kind: str
-    """What the checkpoint is called."""
+    """What its checkpoint is called."""
     operation: SizeOperation
-    messages: Sequence[Message] = ()
-    state: JsonObject | None = None
-    changes: Patch = field(default_factory=list)
-    rewind: Rewind | None = None
-    unstage: Sequence[str] = ()
-    lines: Sequence[Line] = ()
+    """What a size refusal calls it."""
+    effects: Sequence[Effect]
+    chunks: Sequence[NewChunk] = ()
     counters: Mapping[str, Any] = field(default_factory=dict)
     """New values for fields of `Progress`."""
-    opening: Opening | None = None
-    ending: Ending | None = None
-    marks: Sequence[str] = ()
-    """Calls that get their first start mark."""
-    rewrites: Mapping[str, Patch] = field(default_factory=dict)
-    """New writes for staged calls, because this commit changes the state that theirs were made against."""
-    ask: Sequence[Question] = ()
-    answers: Mapping[str, Answer] = field(default_factory=dict)
-    settle: Sequence[str] = ()
-    """Questions that can no longer be answered."""
-    stopping: bool = False
-    """This commit carries out a stop, so the stop does not refuse it."""
-    copy_of: tuple[int, int] | None = None
-    """For a fork: the key of the source, and the version up to which its checkpoints are copied."""
+    despite_stop: bool = False
+    """A stop that has been asked for refuses every commit but these, which end the run."""
+
+    def find(self, kind: type[SomeEffect]) -> SomeEffect | None:
+        for effect in self.effects:
+            if type(effect) is kind:
+                return effect
+        return None
+
+    @property
+    def ending(self) -> EndRun | None:
+        return self.find(EndRun)
+
+    @property
+    def changes(self) -> Patch:
+        """What it does to the state."""
+        return saved.changes if (saved := self.find(SaveState)) else []
 
 
-def append_messages(kind: str, messages: Sequence[Message], **effects: Unpack[Effects]) -> Commit:
+class Options(TypedDict, total=False):
+    """See `Commit`."""
+
+    chunks: Sequence[NewChunk]
+    counters: Mapping[str, Any]
+    despite_stop: bool
+
+
+def append_messages(
+    kind: str, messages: Sequence[Message], *effects: Effect, **options: Unpack[Options]
+) -> Commit:
     """Add messages to the history. A model's reply counts as its step's write."""
-    return Commit(kind=kind, operation="step" if kind == "reply" else "append", messages=messages, **effects)
+    operation: SizeOperation = "step" if kind == "reply" else "append"
+    return Commit(kind, operation, [AppendMessages(messages), *effects], **options)
 
 
 def truncate_messages(
-    kind: str,
-    rewind: Rewind,
-    state: JsonObject,
-    messages: Sequence[Message] = (),
-    unstage: Sequence[str] = (),
-    **effects: Unpack[Effects],
+    kind: str, point: Point, state: JsonObject, *effects: Effect, **options: Unpack[Options]
 ) -> Commit:
-    """Go back to an earlier point, retiring the checkpoints after it, and go on with `state` and `messages`."""
-    return Commit(
-        kind=kind,
-        operation="state",
-        rewind=rewind,
-        state=state,
-        changes=diff(rewind.state, state),
-        messages=messages,
-        unstage=unstage,
-        **effects,
-    )
+    """Go back to an earlier point, retiring the checkpoints after it, and go on with `state`."""
+    rewind = [Rewind(point.version, point.message_count), SaveState(state, diff(point.state, state))]
+    return Commit(kind, "state", [*rewind, *effects], **options)
 
 
 def promote_staging(
-    kind: str, messages: Sequence[Message], unstage: Sequence[str], **effects: Unpack[Effects]
+    kind: str,
+    messages: Sequence[Message],
+    unstage: Sequence[str],
+    *effects: Effect,
+    **options: Unpack[Options],
 ) -> Commit:
-    """Move the open step's results into the history. Those already staged are not sent again."""
-    return Commit(kind=kind, operation="step", messages=messages, unstage=unstage, **effects)
+    """Move the open step's results into the history."""
+    return Commit(kind, "step", [AppendMessages(messages), Unstage(unstage), *effects], **options)
 
 
 def save_state_and_promote_staging(
@@ -135,23 +91,13 @@ def save_state_and_promote_staging(
     changes: Patch,
     messages: Sequence[Message],
     unstage: Sequence[str],
-    **effects: Unpack[Effects],
+    *effects: Effect,
+    **options: Unpack[Options],
 ) -> Commit:
     """Promote the open step's results together with the state that their writes fold to."""
-    return Commit(
-        kind=kind,
-        operation="step",
-        state=state,
-        changes=changes,
-        messages=messages,
-        unstage=unstage,
-        **effects,
-    )
+    return promote_staging(kind, messages, unstage, SaveState(state, changes), *effects, **options)
 
 
-def commit_state(
-    kind: str, session: Session, state: JsonObject | None = None, **effects: Unpack[Effects]
-) -> Commit:
+def commit_state(kind: str, *effects: Effect, **options: Unpack[Options]) -> Commit:
     """Change the state, the run's status or its questions, and leave the history as it is."""
-    changes = [] if state is None else diff(session.state, state)
-    return Commit(kind=kind, operation="state", state=state if changes else None, changes=changes, **effects)
+    return Commit(kind, "state", effects, **options)

@@ -1,38 +1,25 @@
 """A session as it is held in memory between commits."""
 
-import os
-import re
-import time
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Literal, TypeGuard
+from typing import Literal
 
 from helix_dbos.answers import Answer
+from helix_dbos.errors import InvalidInputError, printable
 from helix_dbos.limits import Usage
-from helix_dbos.messages import HIDDEN, Message, ToolCall
+from helix_dbos.messages import Message, ToolCall
 from helix_dbos.results import RUNNING, PendingCall, PendingKind, Status
-from helix_dbos.session.codec import usage_counts
+from helix_dbos.session import formats
+from helix_dbos.session.ids import child_id
+from helix_dbos.session.window import Window
 from helix_dbos.values.json import JsonObject, dumps
 from helix_dbos.values.patches import Patch
 from helix_dbos.values.shapes import Shape
 
 
-def new_id() -> str:
-    """A version 7 UUID. Being ordered by time, such ids keep an index dense."""
-    digits = f"{time.time_ns() // 1_000_000:012x}7{os.urandom(10).hex()}"
-    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-a{digits[17:20]}-{digits[20:32]}"
-
-
-def is_uuid(value: object) -> TypeGuard[str]:
-    """Whether a caller's run or checkpoint id could be one of ours."""
-    return (
-        isinstance(value, str)
-        and re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", value) is not None
-    )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     """Counters that are stored with every chunk, so they always agree with the stream."""
 
@@ -46,14 +33,31 @@ class Progress:
     """For each agent in mid-reply, the sequence just before that reply's first delta."""
     cursors: dict[str, int] = field(default_factory=dict)
     """For each delegated call, the last sequence copied from the child's stream."""
+    more: JsonObject = field(default_factory=dict)
+    """Further keys, which only a commit changes. Those that this release does not know are kept."""
+
+    @staticmethod
+    def from_json(body: JsonObject) -> "Progress":
+        more = dict(body)
+        return Progress(
+            step=more.pop("step"),
+            turn_steps=more.pop("turnSteps"),
+            forced=more.pop("forced"),
+            usage=Usage.from_json(more.pop("usage")),
+            unfinished=more.pop("unfinished"),
+            cursors=more.pop("cursors"),
+            more=more,
+        )
+
+    def to_json(self) -> JsonObject:
+        counts = {"step": self.step, "turnSteps": self.turn_steps, "forced": self.forced}
+        places = {"unfinished": self.unfinished, "cursors": self.cursors}
+        return {**counts, "usage": self.usage.to_json(), **places, **self.more}
 
     @cached_property
-    def text(self) -> str:
-        """The `progress` column."""
-        counts = usage_counts(self.usage)
-        return dumps(
-            [self.step, self.turn_steps, self.forced, counts, self.unfinished, self.cursors]
-        ).decode()
+    def column(self) -> str:
+        """The `progress` column. It is cached, because every flush of tokens sends it."""
+        return dumps(formats.progress_items(self.to_json())).decode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,18 +67,39 @@ class Stop:
     kind: Literal["interrupt", "abort"]
     reason: str | None = None
 
+    @staticmethod
+    def abort(reason: object) -> "Stop":
+        """Check a caller's reason for an abort."""
+        if not isinstance(reason, str | None):
+            raise InvalidInputError("reason must be text.")
+        return Stop("abort", reason and printable(reason))
+
+    @staticmethod
+    def from_column(stored: list[str] | JsonObject | None) -> "Stop | None":
+        if stored is None:
+            return None
+        body = formats.keyed_stop(stored)
+        return Stop(body["kind"], body.get("reason"))
+
+    @property
+    def column(self) -> str:
+        """The `stop` column."""
+        return dumps(formats.stop_items({"kind": self.kind, "reason": self.reason})).decode()
+
 
 @dataclass(frozen=True, slots=True)
-class Staged:
+class StagedCall:
     """One call of the open step: how often it was begun and, once it has one, its result."""
 
     starts: int = 0
     result: Message | None = None
     writes: Patch = field(default_factory=list)
-    wave: int = 0
+    group: int = 0
+    """The calls of one group ran in parallel, and wrote against the same state."""
     final: bool = False
+    """The call's own database writes committed with this result, so it must never run again."""
     stored: bool = True
-    """False for a result that is only in hand, and goes straight into the step's commit."""
+    """False for a result that is only in memory, and goes straight into the step's commit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,14 +142,13 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Lineage:
-    """Where a new child session hangs. Its entry is refused unless that run of the parent is still going."""
+class ParentRun:
+    """The run that starts a child. The child's entry is refused unless that run is still going."""
 
     key: int
     run_id: str
     epoch: int
     depth: int
-    companion: str | None = None
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -133,20 +157,27 @@ class Session:
 
     id: str
     agent: str
+    history: Window
     key: int = 0
     user_id: str | None = None
     context: JsonObject = field(default_factory=dict)
     metadata: JsonObject = field(default_factory=dict)
     parent: int | None = None
     depth: int = 0
+    companion: str | None = None
+    """The name under which its parent knows it, if it is a companion."""
     delegated: bool = False
+    """Whether it is a sub-agent's, and so is driven by its parent alone."""
     status: Status = "completed"
     version: int = 0
+    checkpoint_id: str | None = None
+    """The checkpoint of the latest commit that this process made."""
     run_id: str = ""
     epoch: int = 0
     owner: str | None = None
     stop: Stop | None = None
     head: int = 0
+    """The stream's last sequence."""
     progress: Progress = field(default_factory=Progress)
     state: JsonObject = field(default_factory=dict)
     state_lag: int = 0
@@ -157,37 +188,53 @@ class Session:
     """That type, where the agent is known. Folded writes are checked against it."""
     inherited_writes: bool = False
     """Whether it was loaded with staged writes, which an earlier deploy may have made."""
-    messages: list[Message] = field(default_factory=list)
-    """The whole history, or nothing if the session was loaded without it."""
-    call_ids: set[str] = field(default_factory=set)
-    """Every call id in the history, or ever asked about."""
-    staged: dict[str, Staged] = field(default_factory=dict)
+    staged: dict[str, StagedCall] = field(default_factory=dict)
     questions: dict[str, Question] = field(default_factory=dict)
     """The open step's questions, answered or not."""
+    asked: set[str] = field(default_factory=set)
+    """The id of every call that was ever put to someone. No rewind frees one, since its answer may still come."""
     size: int = 0
-    """Roughly the bytes that the history and the state take."""
+    """Roughly the bytes that the window and the state take."""
+
+    @staticmethod
+    def new(session_id: str, agent: str) -> "Session":
+        return Session(id=session_id, agent=agent, history=Window(session_id))
 
     @property
     def running(self) -> bool:
         return self.status in RUNNING
 
+    @property
+    def replying(self) -> bool:
+        """Whether the stream ends in deltas of a reply that is not stored."""
+        return self.id in self.progress.unfinished
+
     def open_calls(self) -> list[ToolCall]:
         """The calls of the last reply, if its results are not in the history yet."""
-        return self.messages[-1].calls if self.messages else []
+        return self.history.last.calls if self.history.messages else []
+
+    def used_call_ids(self) -> Set[str]:
+        """The ids that a new call cannot have, as far as the window tells. A child's question ties up its call's."""
+        if not self.asked:
+            return self.history.call_ids
+        return self.history.call_ids | {call_id.partition(".")[0] for call_id in self.asked}
+
+    def starts_of(self, call: ToolCall) -> int:
+        """How often an open call has been begun."""
+        staged = self.staged.get(call.tool_call_id)
+        return staged.starts if staged else 0
+
+    def result_of(self, call: ToolCall) -> Message | None:
+        """An open call's result, if it has one."""
+        staged = self.staged.get(call.tool_call_id)
+        return staged.result if staged else None
+
+    def child_id(self, call: ToolCall) -> str:
+        """The id of the session that an open call starts."""
+        return child_id(self.id, self.history.last, call.tool_call_id)
 
     def unanswered(self) -> list[Question]:
         return [question for question in self.questions.values() if question.answer is None]
 
     def pending(self) -> list[PendingCall]:
         return [question.public(self.id) for question in self.unanswered()]
-
-
-def reply_position(messages: list[Message], added: list[Message]) -> int | None:
-    """Where the latest reply of the current turn is, once `added` follow `messages`."""
-    for position in reversed(range(len(messages) + len(added))):
-        message = messages[position] if position < len(messages) else added[position - len(messages)]
-        if message.role == "assistant":
-            return position
-        if message.role == "user" and not message.metadata.get(HIDDEN):
-            break
-    return None

@@ -1,22 +1,12 @@
-"""The tool messages that the runtime writes, and what each tells the model."""
+"""The ways in which a call can end, and what each tells the model."""
 
 from dataclasses import dataclass, field, replace
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, StateSizeExceededError, describe, printable
-from helix_dbos.messages import (
-    APPROVAL,
-    CLIENT_TOOL,
-    SYNTHETIC,
-    TOOL_FAILED,
-    Message,
-    ToolCall,
-    ToolResult,
-    is_from_client,
-)
+from helix_dbos.messages import APPROVAL, CLIENT_TOOL, SYNTHETIC, TOOL_FAILED, Message, ToolCall, ToolResult
 from helix_dbos.session.model import Question
 from helix_dbos.session.sizes import excess, name_keys
-from helix_dbos.store.stream_log import Line, line
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.values.patches import Patch
 
@@ -25,13 +15,13 @@ from helix_dbos.values.patches import Patch
 class Outcome:
     """How a call ended: its message, the state writes that go with it, and the error for the hooks."""
 
-    row: Message
+    message: Message
     writes: Patch = field(default_factory=list)
     error: BaseException | None = None
 
     @property
     def failed(self) -> bool:
-        return self.row.tool_result.failed
+        return self.message.tool_result.failed
 
     def noting(self, question: Question | None) -> "Outcome":
         """Record on the message that the call was put to someone, and what was decided."""
@@ -42,7 +32,7 @@ class Outcome:
             answer = question.answer
             decided = answer is not None and answer.kind != "timeout"
             note = {APPROVAL: _decision(answer)} if answer and decided else {}
-        return replace(self, row=replace(self.row, metadata=self.row.metadata | note))
+        return replace(self, message=replace(self.message, metadata=self.message.metadata | note))
 
 
 def _decision(answer: Answer) -> JsonObject:
@@ -135,7 +125,12 @@ def answered(call: ToolCall, question: Question) -> Outcome | None:
     return None
 
 
-def result_too_large(call: ToolCall, refusal: StateSizeExceededError) -> Outcome:
+def too_large(call: ToolCall, refusal: StateSizeExceededError) -> Outcome:
+    """The failure that replaces a result, or a state write, which is over its limit."""
+    return (_result_too_large if refusal.operation == "step" else _write_rejected)(call, refusal)
+
+
+def _result_too_large(call: ToolCall, refusal: StateSizeExceededError) -> Outcome:
     text = (
         f"Tool '{call.tool_name}' ran, but its result was too large to record: it is "
         f"{excess(refusal.size_bytes, refusal.limit_bytes)} on a message. Return large data by reference."
@@ -143,7 +138,7 @@ def result_too_large(call: ToolCall, refusal: StateSizeExceededError) -> Outcome
     return failed(call, text, _reworded(refusal, call, text))
 
 
-def write_rejected(call: ToolCall, refusal: StateSizeExceededError, note: str = "") -> Outcome:
+def _write_rejected(call: ToolCall, refusal: StateSizeExceededError, note: str = "") -> Outcome:
     size = excess(refusal.size_bytes, refusal.limit_bytes)
     fact = (
         f"its state write is {size}"
@@ -171,7 +166,7 @@ def write_lost(call: ToolCall, refusal: HelixError, *, committed: bool = False) 
     """The call succeeded, but the step's writes could not be stored. Its own transaction may have `committed`."""
     note = " Its database writes were committed, so do not repeat the call." if committed else ""
     if isinstance(refusal, StateSizeExceededError):
-        return write_rejected(call, refusal, note)
+        return _write_rejected(call, refusal, note)
     text = f"Tool '{call.tool_name}' ran, but what it did could not be stored.{note} {refusal.message}"
     return failed(call, text, refusal)
 
@@ -189,28 +184,4 @@ def _reworded(refusal: StateSizeExceededError, call: ToolCall, text: str) -> Hel
     record = refusal.to_json()
     return HelixError.from_json(
         {**record, "message": text, "fields": record["fields"] | {"tool_call_id": call.tool_call_id}}
-    )
-
-
-def start_line(call: ToolCall, step: int) -> Line:
-    return line(
-        "tool_start", step, toolCallId=call.tool_call_id, toolName=call.tool_name, arguments=call.arguments
-    )
-
-
-def end_line(row: Message, step: int) -> Line:
-    """The `tool_end` chunk that says what a tool message says."""
-    part = row.tool_result
-    told = {"error": part.result["error"]} if part.failed else {"result": part.result}
-    if SYNTHETIC in row.metadata:
-        told["reason"] = row.metadata[SYNTHETIC]["kind"]
-    if part.failed and is_from_client(row):
-        told["fromClient"] = True
-    return line(
-        "tool_end",
-        step,
-        toolCallId=part.tool_call_id,
-        toolName=part.tool_name,
-        success=not part.failed,
-        **told,
     )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from helix_dbos.errors import SizeOperation, StateSizeExceededError
 from helix_dbos.limits import POSTGRES_MAX_JSONB_BYTES
 from helix_dbos.session.codec import to_jsonb
-from helix_dbos.store.database import Database, DriverFailure
 from helix_dbos.values.json import Json
 
 ALWAYS_FITS_BYTES = 8_000_000
@@ -17,8 +16,8 @@ _MAX_OBJECT_KEYS = 2**23
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
-    """Names a write, so that a refusal of it can."""
+class SizeCheck:
+    """Measures one write. Its fields are what a refusal says about that write."""
 
     what: str
     operation: SizeOperation
@@ -68,17 +67,6 @@ def name_keys(keys: Sequence[str]) -> str:
     return ", ".join(key[:60] for key in keys[:20]) + (
         f" and {len(keys) - 20} more" if len(keys) > 20 else ""
     )
-
-
-async def check_state(db: Database, measured: Measured, state: Json, limit: int | None) -> None:
-    """Raise if a commit of this state would be refused for its size. Only Postgres can judge a huge one."""
-    text = measured.jsonb(state, limit)
-    if len(text) > ALWAYS_FITS_BYTES:
-        try:
-            await db.execute("SELECT pg_column_size(%(state)s::jsonb)", {"state": text.decode()})
-        except DriverFailure as failure:
-            if failure.kind == "size":  # After any other failure the commit itself is the judge.
-                raise measured.refused_by_postgres(len(text)) from failure.cause
 
 
 def _has_too_many_items(value: Json) -> bool:

@@ -1,1 +1,1 @@
-"""All SQL. The tables and their invariants are described at the head of the first migration."""
+"""Everything that talks to Postgres. `sql/schema.sql` describes the tables, and the queries are beside it."""

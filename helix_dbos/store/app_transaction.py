@@ -4,9 +4,11 @@ import asyncio
 import contextvars
 import re
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import namedtuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -25,7 +27,7 @@ _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 """A lock for each connection that has an entry under way, by its `id`."""
 
 
-class Joined:
+class AppTransaction:
     """An `Executor` on the app's connection. Make it on the thread that owns that connection."""
 
     def __init__(self, db: Database, transaction: object) -> None:
@@ -168,10 +170,20 @@ def _plain_cursor(connection: psycopg.Connection[Any]) -> psycopg.Cursor[Row]:
     return psycopg.Cursor(connection, row_factory=tuple_row)
 
 
+@cache
+def _row_class(names: tuple[str, ...]) -> Any:
+    return namedtuple("Row", names, rename=True)
+
+
+def _named(description: Sequence[Any], rows: Sequence[tuple[Any, ...]]) -> list[Row]:
+    """Name the columns ourselves, since psycopg2's cursors have no row factory."""
+    return list(map(_row_class(tuple(column[0] for column in description))._make, rows))
+
+
 def _on_cursor(cursor: Any, statement: str, parameters: Parameters) -> list[Row]:
     with cursor:
         cursor.execute(statement, parameters)
-        return list(cursor.fetchall()) if cursor.description else []
+        return _named(cursor.description, cursor.fetchall()) if cursor.description else []
 
 
 async def _on_psycopg(
@@ -179,7 +191,7 @@ async def _on_psycopg(
 ) -> list[Row]:
     async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
         await cursor.execute(statement, parameters)
-        return await cursor.fetchall() if cursor.description else []
+        return _named(cursor.description, await cursor.fetchall()) if cursor.description else []
 
 
 def _on_sqlalchemy(connection: Any, statement: str, parameters: Parameters) -> list[Row]:
@@ -199,4 +211,4 @@ def _text(statement: str) -> Any:
 
 
 def _rows(result: Any) -> list[Row]:
-    return [tuple(row) for row in result] if result.returns_rows else []
+    return list(result) if result.returns_rows else []

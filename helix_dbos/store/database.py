@@ -10,11 +10,13 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from helix_dbos.errors import HelixError, TransportError
 
-Row: TypeAlias = tuple[Any, ...]
+Row: TypeAlias = Any
+"""A named tuple, whose fields are the columns that its query selects."""
 Parameters: TypeAlias = Mapping[str, object]
 FailureKind: TypeAlias = Literal["unsent", "lost", "outage", "contended", "size", "rejected"]
 
@@ -141,7 +143,7 @@ class Database:
         self._asking = 0
         self._pool: AsyncConnectionPool[psycopg.AsyncConnection[Row]] = AsyncConnectionPool(
             conninfo,
-            kwargs=connection_options(conninfo) | {"autocommit": True},
+            kwargs=connection_options(conninfo) | {"autocommit": True, "row_factory": namedtuple_row},
             min_size=0,
             max_size=size,
             open=False,

@@ -2,71 +2,75 @@
 
 from dataclasses import dataclass
 
+from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.results import Status
+from helix_dbos.session.formats import usage_from
 from helix_dbos.session.model import Session
+from helix_dbos.session.stream import Child
 from helix_dbos.store.database import Database, query
+from helix_dbos.store.queries import load_queries
+from helix_dbos.store.rows import output_and_error
+from helix_dbos.values.json import loads
 
-TREE = """
-WITH RECURSIVE tree AS (
-    SELECT key, status FROM {schema}.agent_sessions WHERE key = %(key)s
-    UNION ALL SELECT s.key, s.status FROM {schema}.agent_sessions s JOIN tree ON s.parent = tree.key
-)
-"""
-_WORKFLOWS = f"""{TREE}
-SELECT r.id::text, CASE WHEN r.status IS NULL THEN s.epoch ELSE r.epochs END
-FROM {{schema}}.agent_runs r JOIN {{schema}}.agent_sessions s ON s.key = r.session
-WHERE r.session = ANY (ARRAY(SELECT key FROM tree))
-"""
-_COMPANIONS = """
-SELECT s.companion, s.id, s.agent, s.status, s.dismissed, (
-    SELECT json_agg(json_build_array(id, status, usage) ORDER BY start_version)
-    FROM {schema}.agent_runs WHERE session = s.key AND status IS NOT NULL
-) FROM {schema}.agent_sessions s WHERE s.parent = %(key)s AND s.companion IS NOT NULL
-    AND EXISTS (SELECT FROM {schema}.agent_sessions WHERE key = %(key)s AND run_id = %(run)s AND epoch = %(epoch)s)
-ORDER BY s.key
-"""
+SQL = load_queries("family")
+
+
+@dataclass(frozen=True, slots=True)
+class EndedRun:
+    run_id: str
+    status: Status
+    usage: Usage
+    retried: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Companion:
-    """A named child. `ended_runs` has the id, status and usage of each, oldest first."""
+    """A named child, with its runs that have ended, oldest first."""
 
     name: str
     session_id: str
     agent: str
     status: Status
     dismissed: bool
-    ended_runs: list[tuple[str, Status, Usage]]
+    ended_runs: list[EndedRun]
+
+    @property
+    def child(self) -> Child:
+        return Child(self.session_id, self.agent, self.name)
 
 
 async def companions(db: Database, parent: Session) -> list[Companion]:
-    """A replaced owner of the parent's run sees none, so it cannot end one that its successor spawned."""
+    named = {"key": parent.key, "run": parent.run_id, "epoch": parent.epoch}
     found = []
-    for name, session_id, agent, status, dismissed, runs in await query(
-        db, "read companions", _COMPANIONS, key=parent.key, run=parent.run_id, epoch=parent.epoch
-    ):
-        ended = [(run_id, how, Usage(*counts)) for run_id, how, counts in runs or ()]
-        found.append(Companion(name, session_id, agent, status, dismissed, ended))
+    for row in await query(db, "read companions", SQL["companions"], **named):
+        ended = [
+            EndedRun(run["id"], run["status"], usage_from(run["usage"], run["more_usage"]), run["retried"])
+            for run in row.ended_runs or ()
+        ]
+        found.append(Companion(row.companion, row.id, row.agent, row.status, row.dismissed, ended))
     return found
+
+
+async def retried_error(db: Database, run_id: str) -> HelixError | None:
+    """The failure that a run is the retry of, if it is one."""
+    found = await query(db, "read the runs", SQL["previous_outcome"], run=run_id)
+    return output_and_error(loads(found[0].outcome or "null"))[1] if found else None
 
 
 async def dismiss(db: Database, session_id: str) -> None:
     """Free a companion's name. Its session stays, as a child like any other."""
-    statement = "UPDATE {schema}.agent_sessions SET dismissed = true WHERE id = %(id)s"
-    await query(db, "end the companion", statement, id=session_id)
+    await query(db, "end the companion", SQL["dismiss"], id=session_id)
 
 
 async def tree_is_running(db: Database, key: int) -> bool:
-    statement = f"{TREE} SELECT 1 FROM tree WHERE status IN ('queued', 'active') LIMIT 1"
-    return bool(await query(db, "read the session's children", statement, key=key))
+    return bool(await query(db, "read the session's children", SQL["running_in_tree"], key=key))
 
 
-async def tree_workflows(db: Database, key: int) -> list[tuple[str, int]]:
-    """Each run in a session's tree, and how many epochs it had."""
-    return [(run_id, epochs) for run_id, epochs in await query(db, "read the runs", _WORKFLOWS, key=key)]
+async def tree_epochs(db: Database, key: int) -> dict[str, int]:
+    """How many epochs each run in a session's tree had."""
+    return {row.run_id: row.epochs for row in await query(db, "read the runs", SQL["runs_in_tree"], key=key)}
 
 
 async def delete_tree(db: Database, key: int) -> None:
-    """Delete a session. The foreign keys take its rows and its children with it."""
-    await query(db, "delete the session", "DELETE FROM {schema}.agent_sessions WHERE key = %(key)s", key=key)
+    await query(db, "delete the session", SQL["delete_tree"], key=key)

@@ -3,59 +3,23 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from helix_dbos.errors import InvalidInputError
-from helix_dbos.limits import Usage, check_count
+from helix_dbos.errors import InvalidInputError, no_session
+from helix_dbos.limits import check_count
 from helix_dbos.messages import Message
-from helix_dbos.results import Checkpoint, Page, PendingCall, RunInfo, SessionInfo
-from helix_dbos.session.codec import check_format, decoding, from_jsonb, micros, moment, to_jsonb
+from helix_dbos.results import MAX_PAGE, Checkpoint, Page, PendingCall, RunInfo, SessionInfo
+from helix_dbos.session.codec import from_jsonb, moment, to_jsonb
+from helix_dbos.session.formats import check_row_format, decoding, usage_from
+from helix_dbos.store import rows
 from helix_dbos.store.database import Database, Row, query
-from helix_dbos.store.loading import (
-    MESSAGE,
-    QUESTION,
-    no_session,
-    outcome_from,
-    question_from,
-    stored_message,
-)
+from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import JsonObject, loads
 
 Item = TypeVar("Item")
 
-MAX_PAGE = 1000
-
-_SESSIONS = f"""
-SELECT s.key, s.id, s.agent, s.status, s.run_id::text, s.user_id,
-    (SELECT id FROM {{schema}}.agent_sessions WHERE key = s.parent), s.metadata::text, s.context::text, s.usage,
-    s.message_count, {micros("s.created_at")}, {micros("s.updated_at")}
-FROM {{schema}}.agent_sessions s
-"""
-_PENDING = f"""
-SELECT p.key, s.id, {QUESTION}::text
-FROM {{schema}}.agent_pending p JOIN {{schema}}.agent_sessions s ON s.key = p.session
-"""
-_MESSAGES = f"SELECT m.position, {MESSAGE}::text FROM {{schema}}.agent_messages m"
-_CHECKPOINTS = f"""
-SELECT version, id::text, run_id::text, kind, step, message_count, changes::text, {micros("created_at")}, format
-FROM {{schema}}.agent_checkpoints
-"""
-_RUNS = f"""
-SELECT r.start_version, r.id::text, r.entry, coalesce(r.status, s.status), r.usage, r.claims, r.start_sequence,
-    r.end_sequence, {micros("r.started_at")}, {micros("r.ended_at")}, r.outcome::text, r.format
-FROM {{schema}}.agent_runs r JOIN {{schema}}.agent_sessions s ON s.key = r.session
-"""
-_KEY_OF = "(SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s)"
-_FILTERS = {
-    "user_id": "s.user_id = %(user_id)s",
-    "agent": "s.agent = %(agent)s",
-    "status": "s.status = %(status)s",
-    "kind": "p.kind = %(kind)s",
-    "id": "s.id = %(id)s",
-    "parent": "s.parent = (SELECT key FROM {schema}.agent_sessions WHERE id = %(parent)s)",
-    "metadata": "s.metadata <> '{}' AND s.metadata @> %(metadata)s::jsonb",
-    "context": "s.context <> '{}' AND s.context @> %(context)s::jsonb",
-}
+SQL = load_queries("listing")
+_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "metadata", "context")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,165 +37,115 @@ class Paging:
             raise InvalidInputError("cursor must be a page's next_cursor.")
 
 
-def _conditions(filters: JsonObject) -> tuple[list[str], JsonObject]:
-    given = {name: value for name, value in filters.items() if value is not None and value != {}}
-    bound = {
-        name: to_jsonb(value).decode() if isinstance(value, dict) else value for name, value in given.items()
-    }
-    return [_FILTERS[name] for name in given], bound
-
-
 async def _page(
-    db: Database,
-    select: str,
-    order: str,
-    conditions: list[str],
-    parameters: JsonObject,
-    paging: Paging,
-    decode: Callable[[Row], Item],
+    db: Database, name: str, filters: JsonObject, paging: Paging, decode: Callable[[Row], Item]
 ) -> Page[Item]:
-    """`order` is the first column selected, with `DESC` after it for newest first."""
-    if paging.cursor is not None:
-        column, _, descending = order.partition(" ")
-        conditions = [*conditions, f"{column} {'<' if descending else '>'} %(cursor)s::bigint"]
-    statement = f"{select} WHERE {' AND '.join(conditions)} ORDER BY {order} LIMIT %(limit)s"
-    rows = await query(
-        db, "read the list", statement, **parameters, cursor=paging.cursor, limit=paging.limit + 1
-    )
+    bound = dict.fromkeys(_FILTERS) | {
+        key: to_jsonb(value).decode() if isinstance(value, dict) else value
+        for key, value in filters.items()
+        if value
+    }
+    found = await query(db, "read the list", SQL[name], **bound, cursor=paging.cursor, limit=paging.limit + 1)
     with decoding("A listed row"):
-        items = [decode(row) for row in rows[: paging.limit]]
-    return Page(items, str(rows[paging.limit - 1][0]) if len(rows) > paging.limit else None)
+        items = [decode(row) for row in found[: paging.limit]]
+    return Page(items, str(found[paging.limit - 1].page_key) if len(found) > paging.limit else None)
 
 
 async def _page_of_session(
-    db: Database,
-    session_id: str,
-    select: str,
-    where: str,
-    order: str,
-    paging: Paging,
-    decode: Callable[[Row], Item],
+    db: Database, name: str, session_id: str, paging: Paging, decode: Callable[[Row], Item]
 ) -> Page[Item]:
-    page = await _page(db, select, order, [f"{where} = {_KEY_OF}"], {"id": session_id}, paging, decode)
+    page = await _page(db, name, {"id": session_id}, paging, decode)
     if not page.items:
         await session_info(db, session_id)  # An unknown session is an error, not an empty list.
     return page
 
 
-def _info(row: Row) -> SessionInfo:
-    (
-        _,
-        session_id,
-        agent,
-        status,
-        run_id,
-        user_id,
-        parent,
-        metadata,
-        context,
-        usage,
-        count,
-        created,
-        updated,
-    ) = row
+def _session_info(row: Row) -> SessionInfo:
     return SessionInfo(
-        session_id=session_id,
-        agent=agent,
-        status=status,
-        run_id=run_id,
-        user_id=user_id,
-        parent_session_id=parent,
-        metadata=from_jsonb(metadata),
-        context=from_jsonb(context),
-        usage=Usage(*usage),
-        message_count=count,
-        created_at=moment(created),
-        updated_at=moment(updated),
+        session_id=row.id,
+        agent=row.agent,
+        status=row.status,
+        run_id=row.run_id,
+        user_id=row.user_id,
+        parent_session_id=row.parent_id,
+        metadata=from_jsonb(row.metadata),
+        context=from_jsonb(row.context),
+        usage=usage_from(row.usage, row.more_usage),
+        message_count=row.message_count,
+        created_at=moment(row.created_at),
+        updated_at=moment(row.updated_at),
     )
 
 
 async def session_info(db: Database, session_id: str) -> SessionInfo:
     """One session's summary."""
-    if not (rows := await query(db, "read the session", f"{_SESSIONS} WHERE s.id = %(id)s", id=session_id)):
+    if not (found := await query(db, "read the session", SQL["session"], id=session_id)):
         raise no_session(session_id)
-    return _info(rows[0])
+    return _session_info(found[0])
 
 
-async def sessions(db: Database, paging: Paging, **filters: Any) -> Page[SessionInfo]:
+async def sessions(db: Database, filters: JsonObject, paging: Paging) -> Page[SessionInfo]:
     """Root sessions, or those of one `parent`, newest first."""
-    conditions, parameters = _conditions(filters)
-    if "parent" not in parameters:
-        conditions.append("s.parent IS NULL")
-    return await _page(db, _SESSIONS, "s.key DESC", conditions, parameters, paging, _info)
+    return await _page(db, "sessions", filters, paging, _session_info)
 
 
-async def pending(db: Database, paging: Paging, **filters: Any) -> Page[PendingCall]:
+async def pending(db: Database, filters: JsonObject, paging: Paging) -> Page[PendingCall]:
     """Calls that wait for an answer, oldest first."""
-    conditions, parameters = _conditions(filters)
-    conditions.append("p.listed AND NOT p.settled AND p.answer IS NULL")
-    return await _page(
-        db,
-        _PENDING,
-        "p.key",
-        conditions,
-        parameters,
-        paging,
-        lambda row: question_from(loads(row[2])).public(row[1]),
-    )
+
+    def decode(row: Row) -> PendingCall:
+        return rows.question(loads(row.question)).public(row.session_id)
+
+    return await _page(db, "pending", filters, paging, decode)
 
 
 async def messages(db: Database, session_id: str, paging: Paging) -> Page[Message]:
     """A session's history, oldest first."""
 
     def decode(row: Row) -> Message:
-        return stored_message(session_id, loads(row[1]))
+        return rows.stored_message(session_id, loads(row.message))
 
-    return await _page_of_session(db, session_id, _MESSAGES, "m.session", "m.position", paging, decode)
+    return await _page_of_session(db, "messages", session_id, paging, decode)
 
 
 async def checkpoints(db: Database, session_id: str, paging: Paging) -> Page[Checkpoint]:
     """A session's live checkpoints, oldest first."""
 
     def decode(row: Row) -> Checkpoint:
-        version, checkpoint_id, run_id, kind, step, count, changes, created, layout = row
-        check_format(layout)
+        check_row_format(row.format)
         return Checkpoint(
-            id=checkpoint_id,
+            id=row.id,
             session_id=session_id,
-            run_id=run_id,
-            version=version,
-            kind=kind,
-            step=step,
-            message_count=count,
-            changes=from_jsonb(changes or "[]"),
-            created_at=moment(created),
+            run_id=row.run_id,
+            version=row.page_key,
+            kind=row.kind,
+            step=row.step,
+            message_count=row.message_count,
+            changes=from_jsonb(row.changes or "[]"),
+            created_at=moment(row.created_at),
         )
 
-    return await _page_of_session(
-        db, session_id, _CHECKPOINTS, "NOT retired AND session", "version", paging, decode
-    )
+    return await _page_of_session(db, "checkpoints", session_id, paging, decode)
 
 
 async def runs(db: Database, session_id: str, paging: Paging) -> Page[RunInfo]:
     """A session's runs, oldest first."""
 
     def decode(row: Row) -> RunInfo:
-        _, run_id, entry, status, usage, claims, start, end, started, ended, outcome, layout = row
-        check_format(layout)
-        output, error = outcome_from(outcome and loads(outcome))
+        check_row_format(row.format)
+        output, error = rows.output_and_error(row.outcome and loads(row.outcome))
         return RunInfo(
             session_id=session_id,
-            run_id=run_id,
-            entry=entry,
-            status=status,
-            usage=Usage(*usage or ()),
-            takeovers=max(claims - 1, 0),
-            start_sequence=start,
-            end_sequence=end,
-            started_at=moment(started),
-            ended_at=ended and moment(ended),
+            run_id=row.id,
+            entry=row.entry,
+            status=row.status,
+            usage=usage_from(row.usage, row.more_usage),
+            takeovers=max(row.claims - 1, 0),
+            start_sequence=row.start_sequence,
+            end_sequence=row.end_sequence,
+            started_at=moment(row.started_at),
+            ended_at=row.ended_at and moment(row.ended_at),
             output=output,
             error=error,
         )
 
-    return await _page_of_session(db, session_id, _RUNS, "r.session", "r.start_version", paging, decode)
+    return await _page_of_session(db, "runs", session_id, paging, decode)

@@ -2,46 +2,23 @@
 
 from dataclasses import dataclass
 
-from helix_dbos.errors import NotFoundError
-from helix_dbos.limits import Usage
-from helix_dbos.results import PendingCall, RunResult, Status
-from helix_dbos.session.codec import check_format, decoding, from_jsonb
-from helix_dbos.session.model import is_uuid
+from helix_dbos.errors import NotFoundError, no_session
+from helix_dbos.results import RunResult, Status
+from helix_dbos.session.checkpoints import point_after
+from helix_dbos.session.codec import from_jsonb
+from helix_dbos.session.formats import check_row_format, decoding, usage_from
+from helix_dbos.session.ids import is_uuid
+from helix_dbos.store import rows
 from helix_dbos.store.database import Database, Row, query
-from helix_dbos.store.loading import (
-    MESSAGE,
-    QUESTION,
-    live_checkpoints,
-    no_session,
-    outcome_from,
-    point_after,
-    question_from,
-    stored_message,
-)
+from helix_dbos.store.loading import live_checkpoints
+from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import loads
 
-_FROM_RUN = """
-FROM {schema}.agent_sessions s
-LEFT JOIN {schema}.agent_runs r ON r.session = s.key AND r.id = coalesce(%(run)s::uuid, s.run_id)
-"""
-_FIND = f"""
-SELECT r.id::text, s.key, s.agent, coalesce(r.status, s.status), r.entry, r.start_sequence, s.stream_head
-{_FROM_RUN} WHERE s.id = %(id)s
-"""
-_RESULT = f"""
-SELECT r.id::text, s.key, s.agent, coalesce(r.status, s.status), r.format, r.usage, r.outcome::text, r.end_version,
-    (SELECT state::text FROM {{schema}}.agent_states WHERE session = s.key AND version <= r.end_version),
-    (SELECT {MESSAGE}::text FROM {{schema}}.agent_messages m, {{schema}}.agent_checkpoints k
-        WHERE (m.session, m.position) = (s.key, r.reply_position)
-            AND (k.session, k.version) = (s.key, r.end_version) AND NOT k.retired),
-    (SELECT json_agg({QUESTION} ORDER BY p.key)::text FROM {{schema}}.agent_pending p
-        WHERE p.session = s.key AND s.run_id = r.id AND NOT p.settled AND p.answer IS NULL)
-{_FROM_RUN} WHERE s.id = %(id)s
-"""
+SQL = load_queries("runs")
 
 
-@dataclass(frozen=True, slots=True)
-class RunPlace:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FoundRun:
     """A run, and its place in its session's stream."""
 
     run_id: str
@@ -51,6 +28,8 @@ class RunPlace:
     entry: str
     start_sequence: int
     head: int
+    stopping: bool
+    """Whether its session has been asked to stop, and has not yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,47 +41,44 @@ class RunRecord:
     status: Status
     result: RunResult | None
 
-    @property
-    def pending(self) -> list[PendingCall]:
-        return self.result.pending if self.result else []
 
-
-async def find_run(db: Database, session_id: str, run_id: str | None = None) -> RunPlace:
+async def find_run(db: Database, session_id: str, run_id: str | None = None) -> FoundRun:
     """Find a run of a session, by default its current one."""
-    return RunPlace(*await _row(db, _FIND, session_id, run_id))
+    return FoundRun(**(await _row(db, "find", session_id, run_id))._asdict())
 
 
 async def read_run(db: Database, session_id: str, run_id: str | None = None) -> RunRecord:
     """Read how a run stands, by default the current one."""
-    row = await _row(db, _RESULT, session_id, run_id)
-    found, key, agent, status, layout, usage, outcome, version, state, reply, questions = row
-    if version is None:
-        return RunRecord(found, agent, status, None)
-    with decoding(f"Run '{found}'"):
-        check_format(layout)
-        output, error = outcome_from(outcome and loads(outcome))
+    row = await _row(db, "result", session_id, run_id)
+    if row.end_version is None:
+        return RunRecord(row.run_id, row.agent, row.status, None)
+    with decoding(f"Run '{row.run_id}'"):
+        check_row_format(row.format)
+        output, error = rows.output_and_error(row.outcome and loads(row.outcome))
+        if row.state:
+            state = from_jsonb(row.state)
+        else:  # A later run has changed it, so this run's is rebuilt from the checkpoints.
+            state = point_after(await live_checkpoints(db, row.key, row.end_version)).state
         result = RunResult(
             session_id=session_id,
-            run_id=found,
-            status=status,
-            text=stored_message(session_id, loads(reply)).text if reply else "",
+            run_id=row.run_id,
+            status=row.status,
+            text=rows.stored_message(session_id, loads(row.reply)).text if row.reply else "",
             output=output,
-            # Once a later run has changed the state, this run's is rebuilt from the checkpoints.
-            state=from_jsonb(state) if state else point_after(await live_checkpoints(db, key, version)).state,
-            usage=Usage(*usage),
-            pending=[question_from(asked).public(session_id) for asked in loads(questions or "[]")],
+            state=state,
+            usage=usage_from(row.usage, row.more_usage),
+            pending=[rows.question(asked).public(session_id) for asked in loads(row.questions or "[]")],
             error=error,
         )
-    return RunRecord(found, agent, status, result)
+    return RunRecord(row.run_id, row.agent, row.status, result)
 
 
-async def _row(db: Database, statement: str, session_id: str, run_id: str | None) -> Row:
+async def _row(db: Database, name: str, session_id: str, run_id: str | None) -> Row:
     no_run = NotFoundError(f"Session '{session_id}' has no run {run_id!r}.")
     if run_id is not None and not is_uuid(run_id):
         raise no_run
-    rows = await query(db, "read the run", statement, id=session_id, run=run_id)
-    if not rows:
+    if not (found := await query(db, "read the run", SQL[name], id=session_id, run=run_id)):
         raise no_session(session_id)
-    if rows[0][0] is None:
+    if found[0].run_id is None:
         raise no_run
-    return rows[0]
+    return found[0]

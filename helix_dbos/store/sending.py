@@ -1,5 +1,6 @@
 """Sending a write, and learning what became of it when its reply is lost."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,13 +12,16 @@ from helix_dbos.errors import (
     RunSupersededError,
     StaleStateError,
 )
-from helix_dbos.session.model import Session, new_id
-from helix_dbos.session.sizes import Measured
+from helix_dbos.session.ids import new_id
+from helix_dbos.session.model import Session
+from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.session.stream import Batch
 from helix_dbos.store.database import Database, DriverFailure, Executor
-from helix_dbos.store.stream_log import Batch
+from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import JsonObject, dumps, loads
 
-_READ_BACK = "SELECT {schema}.agent_read_back_v1(%(attempt)s, %(key)s::bigint, %(id)s, %(staged)s)"
+SQL = load_queries("writes")
+_MAX_SENDS = 5
 _MAX_STATEMENT_BYTES = 2**30 - 2**20  # Past 1 GiB, Postgres just drops the connection.
 
 
@@ -31,23 +35,15 @@ class Write:
     """Says what to do. It holds users' JSON only as encoded text, so it never holds a NUL."""
     values: dict[str, str | None]
     batch: Batch
-    largest: tuple[Measured, int]
+    largest: tuple[SizeCheck, int]
     """The value that a size refusal from Postgres is about, and its bytes."""
-    applied: Callable[[int], None]
-    """Brings the session in memory up to date, given its key."""
+    applied: Callable[[int, str], None]
+    """Brings the session in memory up to date, given its key and the id of the attempt that landed."""
     staging: bool = False
     unsettled: tuple[str, BaseException] | None = None
     """An attempt that may yet land, and how it failed. No other is sent until it is settled."""
     refusals: int = 0
     """Attempts that did not apply although the database was answering."""
-
-
-def pinned(session: Session, *, fenced: bool = True) -> JsonObject:
-    """The part of a header that ties a write to the version, and to the run and its owner."""
-    header: JsonObject = {"session": session.key, "version": session.version}
-    if fenced:
-        header |= {"run": session.run_id, "epoch": session.epoch, "owner": session.owner}
-    return header
 
 
 async def send(db: Database, write: Write, through: Executor | None = None) -> None:
@@ -68,13 +64,28 @@ async def send(db: Database, write: Write, through: Executor | None = None) -> N
         if await settle(db, write):
             return
         raise _definite(write, failure) from failure.cause
-    _conclude(write, answer)
+    _conclude(write, answer, attempt)
+
+
+async def send_for_caller(db: Database, write: Write) -> None:
+    """Like `send`, with a few more attempts after a transport error. They are bounded, so the caller gets an answer."""
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    for sends in range(1, _MAX_SENDS + 1):
+        try:
+            return await send(db, write)
+        except (CommitNotAppliedError, CommitOutcomeUnknownError):
+            if sends == _MAX_SENDS or (sends > 1 and loop.time() - began > db.timeout / 2):
+                raise
+        await asyncio.sleep(0.025 * 2**sends)
+    return None
 
 
 async def send_in_transaction(transaction: Executor, write: Write) -> None:
     """Make the write inside a caller's transaction. Its outcome is that transaction's, so nothing is read back."""
+    attempt = new_id()
     try:
-        _conclude(write, await _attempt(transaction, write, new_id()))
+        _conclude(write, await _attempt(transaction, write, attempt), attempt)
     except DriverFailure as failure:
         raise _definite(write, failure) from failure.cause
 
@@ -84,8 +95,8 @@ async def _attempt(executor: Executor, write: Write, attempt: str) -> str:
     size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
     if size > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
-    [(answer,)] = await executor.execute(write.statement, parameters)
-    return str(answer)
+    [row] = await executor.execute(write.statement, parameters)
+    return str(row.answer)
 
 
 async def settle(db: Database, write: Write) -> bool:
@@ -99,15 +110,15 @@ async def settle(db: Database, write: Write) -> bool:
         "staged": write.staging,
     }
     try:
-        [(found,)] = await db.execute(_READ_BACK, parameters)
+        [row] = await db.execute(SQL["read_back"], parameters)
     except DriverFailure as failure:
         raise CommitOutcomeUnknownError(f"Reading it back failed: {failure.reason}.") from cause
     write.unsettled = None
-    answer = decide(loads(found), write.header)
+    answer = decide(loads(row.found), write.header)
     if answer is None:
         write.refusals += 1
         return False
-    _conclude(write, answer)
+    _conclude(write, answer, attempt)
     return True
 
 
@@ -121,7 +132,7 @@ def decide(read_back: JsonObject, header: JsonObject) -> str | None:
     return None if (now["key"], now["version"]) == (header["session"], header["version"]) else "stale"
 
 
-def _conclude(write: Write, answer: str) -> None:
+def _conclude(write: Write, answer: str, attempt: str) -> None:
     name = f"Session '{write.session.id}'"
     match answer:
         case "stale":
@@ -130,7 +141,7 @@ def _conclude(write: Write, answer: str) -> None:
             raise RunSupersededError(f"{name} is no longer run by this process.")
         case "stopped":
             raise CommitStoppedError(f"{name} was asked to stop before this commit.")
-    write.applied(int(answer))
+    write.applied(int(answer), attempt)
 
 
 def _definite(write: Write, failure: DriverFailure) -> HelixError:

@@ -7,24 +7,18 @@ from typing import Any
 
 import psycopg
 from sqlalchemy import event, exc, text
-from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker, create_async_engine
 
 from helix_dbos.errors import InvalidInputError, SetupError
-from helix_dbos.store.app_transaction import Joined
+from helix_dbos.store.app_transaction import AppTransaction
 from helix_dbos.store.database import Database, DriverFailure, Parameters, Row, connection_options, deadline
 from helix_dbos.store.location import sqlalchemy_url_of
+from helix_dbos.store.queries import load_queries
 
-# A frozen process's try at this same call would hold its row locks until it woke. It can no longer commit.
-_END_EARLIER_TRY = text("""
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE application_name = :tag AND usename = current_user AND pid <> pg_backend_pid()
-""")
-_TAG = text("SELECT current_setting('transaction_isolation'), set_config('application_name', :tag, true)")
-# The session's lock comes next, and must not be held idle for as long as a read-back waits for it.
-_LIMIT_IDLING = text("SELECT set_config('idle_in_transaction_session_timeout', '4s', true)")
+SQL = {name: text(statement) for name, statement in load_queries("tool_transaction").items()}
 
 
-def tool_engine(db: Database, size: int) -> AsyncEngine:
+def _tool_engine(db: Database, size: int) -> AsyncEngine:
     """A pool apart from the store's, so that tools cannot hold the connections that commits need."""
     return create_async_engine(
         sqlalchemy_url_of(db.conninfo),
@@ -67,8 +61,8 @@ class ToolTransaction:
         self.session.commit = self._refuse_async_commit  # type: ignore[method-assign]
         with self._deadline({}):
             if repeated:
-                await connection.execute(_END_EARLIER_TRY, {"tag": tag})
-            isolation = await connection.scalar(_TAG, {"tag": tag})
+                await connection.execute(SQL["end_earlier_try"], {"tag": tag})
+            isolation = await connection.scalar(SQL["tag"], {"tag": tag})
         if isolation != "read committed":  # The stream's writes to the session's row would keep failing it.
             raise SetupError(f"session_factory gives {isolation} sessions; ctx.db needs read committed ones.")
         self._root = self.session.sync_session.get_transaction()
@@ -93,14 +87,14 @@ class ToolTransaction:
                 "and use begin_nested() to undo only a part."
             )
         await self.session.flush()
-        await self.session.execute(text("SET CONSTRAINTS ALL IMMEDIATE"))
+        await self.session.execute(SQL["check_constraints"])
 
     async def execute(self, statement: str, parameters: Parameters) -> list[Row]:
         try:
             with self._deadline(parameters):
-                await self.session.execute(_LIMIT_IDLING)
-                rows = await Joined(self._db, self.session).execute(statement, parameters)
-                if rows[0][0].isdigit():
+                await self.session.execute(SQL["limit_idling"])
+                rows = await AppTransaction(self._db, self.session).execute(statement, parameters)
+                if rows[0].answer.isdigit():
                     self._ours = True
                     await type(self.session).commit(self.session)
                 return rows
@@ -108,25 +102,35 @@ class ToolTransaction:
             raise DriverFailure.of(error) from error
 
 
-@asynccontextmanager
-async def tool_transaction(
-    db: Database, factory: Callable[[], AsyncSession], key: str, *, repeated: bool
-) -> AsyncIterator[ToolTransaction]:
-    """Open a transaction, waiting out any outage. Whatever it has not committed by the end is rolled back."""
-    while True:
-        transaction = ToolTransaction(db, factory())
-        if not isinstance(transaction.session, AsyncSession):
-            raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
-        try:
+class ToolTransactions:
+    """Opens the transactions behind `ctx.db`: from the app's session factory, or else from a pool of our own."""
+
+    def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, pool_size: int) -> None:
+        self._db = db
+        self._engine = None if factory else _tool_engine(db, pool_size)
+        self._factory = factory or async_sessionmaker(self._engine, expire_on_commit=False)
+
+    async def close(self) -> None:
+        if self._engine is not None:
+            await self._engine.dispose()
+
+    @asynccontextmanager
+    async def begin(self, key: str, *, repeated: bool) -> AsyncIterator[ToolTransaction]:
+        """Open a transaction, waiting out any outage. Whatever it has not committed by the end is rolled back."""
+        while True:
+            transaction = ToolTransaction(self._db, self._factory())
+            if not isinstance(transaction.session, AsyncSession):
+                raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
             try:
-                await transaction._begin(f"helix-dbos {key}", repeated=repeated)
-            except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
-                if (failure := DriverFailure.of(error)).kind == "rejected":
-                    raise failure.as_error("open the tool's transaction") from error
-            else:
-                yield transaction
-                return
-        finally:
-            with suppress(exc.SQLAlchemyError, OSError), transaction._deadline({}):
-                await transaction.session.close()
-        await asyncio.sleep(0.25)
+                try:
+                    await transaction._begin(f"helix-dbos {key}", repeated=repeated)
+                except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
+                    if (failure := DriverFailure.of(error)).kind == "rejected":
+                        raise failure.as_error("open the tool's transaction") from error
+                else:
+                    yield transaction
+                    return
+            finally:
+                with suppress(exc.SQLAlchemyError, OSError), transaction._deadline({}):
+                    await transaction.session.close()
+            await asyncio.sleep(0.25)

@@ -7,7 +7,7 @@ from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Self, Unpack
+from typing import Final, Self, Unpack
 from urllib.parse import urlsplit
 
 from helix_dbos.store.location import parameters_of, url_of
@@ -24,6 +24,9 @@ class CuttingProxy:
     Connect to `url` in place of the target, and arm faults on the bytes that the client will send. It runs
     on its own thread from construction until `close()`, so sync and async tests use it alike.
     """
+
+    COMMIT: Final = b"agent_commit_v"
+    """The pattern of a commit to a session, in any release."""
 
     def __init__(self, target: str) -> None:
         self._is_postgres = not target.startswith(("http://", "tcp://"))

@@ -11,7 +11,7 @@ from pydantic import PlainSerializer, SkipValidation
 from helix_dbos.errors import ErrorDetail
 from helix_dbos.limits import Usage
 from helix_dbos.messages import (
-    COMPANION,
+    COMPANION_FAILED,
     Message,
     Part,
     Role,
@@ -99,10 +99,9 @@ class MessageBody(Body):
 
 
 def _public_part(part: Part, message: Message) -> JsonObject:
-    companion = message.metadata.get(COMPANION)
     if isinstance(part, ToolResult) and part.failed and not is_from_client(message):
         part = replace(part, result=with_public_error(part.result))
-    elif companion and isinstance(part, Text) and part.text.startswith(f"Sub-agent '{companion}' failed"):
+    elif isinstance(part, Text) and message.metadata.get(COMPANION_FAILED):
         part = replace(part, text=scrub(part.text))
     return part_to_json(part)
 

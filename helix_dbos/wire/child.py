@@ -11,9 +11,6 @@ from helix_dbos.results import PendingKind, RunResult
 from helix_dbos.tools import Delegate
 from helix_dbos.wire.frames import Frame
 
-DEPTH = "helixDepth"
-"""Session metadata: how many parents a session has in other services."""
-
 
 class ChildLink(Protocol):
     """One child session. A `HelixError` from any method becomes the call's failed result."""

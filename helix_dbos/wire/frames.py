@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from helix_dbos.chunks import Chunk, parse_chunk
 from helix_dbos.errors import ErrorDetail, HelixError, StreamDropError, StreamTruncatedError
-from helix_dbos.session.codec import decoding
+from helix_dbos.session.formats import decoding
 from helix_dbos.values.json import Json, JsonObject, loads
 
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 
 from helix_dbos.messages import Message, Reasoning, Text, ToolCall
 from helix_dbos.results import PendingCall
-from helix_dbos.session.outcomes import end_line
+from helix_dbos.session.stream import tool_end
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.frames import ChunkFrame, End, Fail, Frame
@@ -57,7 +57,7 @@ def _call_chunk(kind: str, call: ToolCall | PendingCall) -> JsonObject:
 def _results(turn: Turn, calls: list[ToolCall]) -> Iterator[Frame]:
     for call in calls:
         if (row := turn.results.get(call.tool_call_id)) is not None:
-            chunk = end_line(row, 0).body
+            chunk = tool_end(0, row).body
             yield _frame(turn, {key: chunk[key] for key in chunk if key not in ("step", "timestamp")})
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from helix_dbos import Helix
-from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.store.migrator import due_migrations
 from helix_dbos.testing.postgres import PostgresServer
 from tests.cli.agents import CONTROLS
@@ -94,7 +93,7 @@ def test_with_a_silent_stdin_the_run_stays_paused_until_a_later_command_answers(
 async def test_a_pause_that_outlasted_its_chunks_is_still_asked_about(url):
     helix_dbos("run", DESK, "refund 7 8", "--session", "s", url=url, code=3)
     async with Helix(url, worker=False) as helix:
-        assert (await expire(helix._runtime, timedelta(0))).runs
+        assert (await helix._runtime.retention.expire(timedelta(0))).runs
     done = helix_dbos("run", DESK, "--session", "s", stdin="y\ny\n", url=url)
     assert done.stdout == "Done: Order 8 is refunded.\n"
 

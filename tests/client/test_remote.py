@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import psycopg
 import pytest
 
 from helix_dbos import (
@@ -20,6 +21,7 @@ from helix_dbos import (
 from helix_dbos.client import HelixClient
 from helix_dbos.testing import CuttingProxy, Reply, ScriptedModel
 from tests.support.agents import all_chunks, streamed_text, tool_rows
+from tests.support.replicas import QUICK_FAILOVER, die, ledger
 from tests.support.scripts import Team, ask, error_of, has_status, obedient, plan, rows_of
 from tests.support.serving import serving
 from tests.support.waiting import eventually
@@ -266,3 +268,47 @@ def test_a_bad_definition_is_refused(url, options, complaint):
     with pytest.raises(InvalidInputError, match=complaint) as raised:
         remote_agent("lab", url, **options)
     assert "s3cret" not in raised.value.message
+
+
+def stop_taker(url, lab):
+    """A replica that dies as it is about to pass a stop on, unless one has done so already."""
+
+    def headers(call):
+        if ledger().count("stopped") and ledger().record("sending") == 1:
+            die()
+        return KEY
+
+    return Helix(
+        url, agents=[obedient("root", tools=[remote_agent("mid", lab, headers=headers)])], **QUICK_FAILOVER
+    )
+
+
+async def test_a_stop_is_delivered_even_if_the_process_that_took_it_dies(replicas, url, web, lab, sql):
+    first = await replicas.start(stop_taker, url, lab=lab.url)
+    run = await web.start("root", plan(ask("mid", ("block", {}))))
+    await eventually(lambda: lab.team.ran)
+    await eventually(lambda: "/sse" in lab.requests)
+    replicas.ledger.record("stopped")
+    await web.abort(run.session_id)
+    await first.exited()
+    assert await has_status(lab.helix, child := await newest(lab), "active")
+
+    await web.delete(run.session_id)
+    await replicas.start(stop_taker, url, lab=lab.url)
+    assert (await lab.helix.result(child, timeout=60)).error.code == "framework_cancelled"
+    await eventually(lambda: sql("SELECT 1 FROM helix.agent_child_stops") == [])
+
+
+async def test_a_message_in_a_transaction_or_from_a_process_without_the_agent_stops_the_child(
+    parent, web, lab, url
+):
+    async with parent() as helix:
+        for commits in (False, True):
+            paused = await helix.run("root", plan(ask("mid", ("pay", {}))))
+            child = await newest(lab)
+            async with await psycopg.AsyncConnection.connect(url) as connection:
+                await web.resume(paused.session_id, plan(), transaction=connection)
+                await (connection.commit() if commits else connection.rollback())
+            if commits:
+                await eventually(lambda: has_status(lab.helix, child, "interrupted"))  # noqa: B023
+        assert [session.status for session in await lab.helix.sessions()] == ["interrupted", "paused"]

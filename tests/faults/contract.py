@@ -7,7 +7,8 @@ from functools import partial
 import psycopg
 
 from helix_dbos import CommitOutcomeUnknownError, HelixError
-from helix_dbos.session.model import Session, new_id
+from helix_dbos.session.ids import new_id
+from helix_dbos.session.model import Session
 from helix_dbos.store import ownership
 from helix_dbos.store.loading import load
 from helix_dbos.store.sending import send
@@ -105,8 +106,8 @@ class Bench:
 
     async def check_memory(self, session):
         """The write is stored whole or not at all, and the session in memory says which."""
-        loaded = await load(self.direct, session.id)
-        stored = loaded.session if loaded else Session(id=session.id, agent=session.agent)
+        loaded = await load(self.direct, session.id, "all")
+        stored = loaded.session if loaded else Session.new(session.id, session.agent)
         if _facts(stored) != _facts(session):
             raise WrongAnswer(
                 f"The database holds {_facts(stored)}, and the writer believes {_facts(session)}"
@@ -133,8 +134,8 @@ class Bench:
         return answers
 
     async def _rival(self, case, session_id):
-        loaded = await load(self.direct, session_id)
-        session = loaded.session if loaded else Session(id=session_id, agent="agent")
+        loaded = await load(self.direct, session_id, "all")
+        session = loaded.session if loaded else Session.new(session_id, "agent")
         kind = case.kind
         if not session.running:
             kind = "next_turn"
@@ -148,8 +149,8 @@ class Bench:
         """Give the run to a new owner, as a failover does, and return that owner's session."""
         lease = partial(ownership.Lease, session.id, session.run_id)
         await ownership.release(self.direct, lease(session.epoch), session.owner)
-        assert await ownership.claim(self.direct, lease(session.epoch + 1), new_id(), active=True)
-        return (await load(self.direct, session.id)).session
+        assert await ownership.claim(self.direct, lease(session.epoch + 1), new_id())
+        return (await load(self.direct, session.id, "all")).session
 
 
 async def _release_after(fault, seconds):
@@ -159,7 +160,7 @@ async def _release_after(fault, seconds):
 
 
 def _facts(session):
-    messages = [message.id for message in session.messages]
+    messages = [message.id for message in session.history.messages]
     staged = {call: (each.starts, each.result.id) for call, each in session.staged.items()}
     run = session.status, session.run_id, session.owner
     return session.key, session.version, session.head, run, session.state, messages, staged

@@ -2,12 +2,15 @@
 
 from helix_dbos import Message, StoreLimits
 from helix_dbos.messages import Text, ToolCall, ToolResult
-from helix_dbos.session import commits
-from helix_dbos.session.commits import Ending, Opening, Rewind
-from helix_dbos.session.model import Session, Staged, new_id
+from helix_dbos.session import commits, stream
+from helix_dbos.session.checkpoints import Point
+from helix_dbos.session.effects.history import AppendMessages
+from helix_dbos.session.effects.runs import EndRun, OpenRun
+from helix_dbos.session.effects.state import SaveState
+from helix_dbos.session.ids import new_id
+from helix_dbos.session.model import Session, StagedCall
 from helix_dbos.store.sending import send
-from helix_dbos.store.stream_log import line
-from helix_dbos.store.writes import bind_commit, bind_stage
+from helix_dbos.store.writes import encode_commit, encode_staging
 from helix_dbos.values.patches import diff
 
 FIVE_COMMITS = (
@@ -27,35 +30,38 @@ _NEW_STATE = {"count": 1}
 
 def bind(kind, session, mark=""):
     """A write of this kind. It carries `mark` in a chunk, so that its landing can be seen from outside."""
-    lines = [line("custom", 0, name=mark)]
+    chunks = [stream.custom(0, "call", mark, None)]
     if kind == "stage":
-        return bind_stage(session, "call", Staged(1, _result(), diff({}, _NEW_STATE)), _LIMITS, lines)
-    return bind_commit(session, _commit(kind, session, lines), _LIMITS)
+        return encode_staging(
+            session, "call", StagedCall(1, _result(), diff({}, _NEW_STATE)), _LIMITS, chunks
+        )
+    return encode_commit(session, _commit(kind, session, chunks), _LIMITS)
 
 
-def _commit(kind, session, lines):
+def _commit(kind, session, chunks):
     staged = [each.result for each in session.staged.values() if each.result]
     match kind:
         case "create" | "next_turn":
-            opening = Opening(entry="start", owner=new_id())
-            return commits.append_messages("start", [_said()], opening=opening, lines=lines)
+            opening = OpenRun(entry="start", owner=new_id())
+            return commits.append_messages("start", [_said()], opening, chunks=chunks)
         case "append_messages":
             reply = Message("assistant", (ToolCall("call", "tool", {}),))
-            return commits.append_messages("reply", [reply], lines=lines)
+            return commits.append_messages("reply", [reply], chunks=chunks)
         case "truncate_messages":
-            rewind = Rewind(1, 1, 1, {})
-            return commits.truncate_messages("retry", rewind, _NEW_STATE, [_said()], lines=lines)
+            point, said = Point(1, 1, {}), AppendMessages([_said()])
+            return commits.truncate_messages("retry", point, _NEW_STATE, said, chunks=chunks)
         case "promote_staging":
-            return commits.promote_staging("step", staged, list(session.staged), lines=lines)
+            return commits.promote_staging("step", staged, list(session.staged), chunks=chunks)
         case "save_state_and_promote_staging":
             changes = diff(session.state, _NEW_STATE)
             return commits.save_state_and_promote_staging(
-                "step", _NEW_STATE, changes, staged, list(session.staged), lines=lines
+                "step", _NEW_STATE, changes, staged, list(session.staged), chunks=chunks
             )
         case "commit_state":
-            return commits.commit_state("state", session, {"count": session.version}, lines=lines)
+            state = {"count": session.version}
+            return commits.commit_state("state", SaveState(state, diff(session.state, state)), chunks=chunks)
         case "end_run":
-            return commits.commit_state("completed", session, ending=Ending("completed"), lines=lines)
+            return commits.commit_state("completed", EndRun("completed"), chunks=chunks)
 
 
 async def session_before(kind, db):
@@ -68,7 +74,7 @@ async def session_before(kind, db):
         "promote_staging": ["create", "append_messages", "stage"],
         "save_state_and_promote_staging": ["create", "append_messages", "stage"],
     }
-    session = Session(id=new_id(), agent="agent")
+    session = Session.new(new_id(), "agent")
     for step in earlier.get(kind, ["create"]):
         await send(db, bind(step, session))
     return session

@@ -158,7 +158,7 @@ async def test_a_killed_stdio_server_is_started_again_and_a_cut_call_is_not_repe
         cut, after = await rows_of(helix, agent, ("die_once", {}), ADD)
         code, text = error_of(cut)
         assert code == "transport_mcp_outcome_unknown"
-        assert "mcp_shop.py" in text
+        assert "shop.py" in text
         assert len(shop.pids("die_once")) == 1
         assert after.tool_result.result == 5
 

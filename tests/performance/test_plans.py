@@ -7,8 +7,7 @@ import pytest
 
 from benchmarks.seed import GROUP, seeded_agent
 from helix_dbos import Helix
-from helix_dbos.runtime.cluster.retention import expire
-from helix_dbos.session.model import new_id
+from helix_dbos.session.ids import new_id
 from helix_dbos.store import ownership
 from helix_dbos.store.database import query
 from tests.performance.conftest import PAUSED, STORED
@@ -33,7 +32,7 @@ async def helix(seeded_url):
 
 async def test_the_count_sees_a_scan(helix, seeded_url):
     with counting(seeded_url) as done:
-        await query(helix._runtime.db, "scan", "SELECT sum(depth) FROM {schema}.agent_sessions")
+        await query(helix._service.reads.db, "scan", "SELECT sum(depth) FROM {schema}.agent_sessions")
     assert done[0].scanned["agent_sessions"] >= STORED
 
 
@@ -101,15 +100,14 @@ async def test_an_inbox_filtered_by_json_reads_at_most_the_waiting_calls(helix, 
 
 
 async def test_the_sweep_and_retention(helix, seeded_url):
-    db, replica, now = helix._runtime.db, new_id(), datetime.now(UTC)
+    db, replica, now = helix._service.reads.db, new_id(), datetime.now(UTC)
     with counting(seeded_url) as done:
-        await ownership.take_due(db, ["agent"], again=1, limit=100)
+        await ownership.take_due(db, ["agent"], slot_agents=["agent"], room=100, again=1, limit=100)
         await ownership.owned(db, replica)
         await ownership.release_orphans(db, now)
-        await ownership.release_waiting(db, replica, ["agent"], 100)
         await ownership.bury_replicas(db, now)
         await ownership.current_epochs(db, [new_id(), new_id()])
-        await expire(helix._runtime)
+        await helix._runtime.retention.expire()
     assert_bounded(done)
 
 

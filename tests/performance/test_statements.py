@@ -1,6 +1,6 @@
 """How many statements a step and a turn take, and that a long session does not make them read more."""
 
-import inspect
+from dataclasses import replace
 
 import psycopg
 import pytest
@@ -9,21 +9,19 @@ from sqlalchemy import Engine, event
 from benchmarks.fake import Fake
 from benchmarks.peers import OURS, open_peer
 from helix_dbos.runtime.engine import host as dbos_host
-from helix_dbos.session.model import Session, new_id
+from helix_dbos.session.ids import new_id
+from helix_dbos.session.model import Session
+from helix_dbos.session.stream import delta, number
 from helix_dbos.store import ownership, retention, stream_log
 from helix_dbos.store.database import Database
-from helix_dbos.store.stream_log import line, number
 from tests.performance.work import counting
 from tests.support.waiting import eventually
 
 
 def of_runs(done):
     """Leave out the sweep's statements, which come by the clock."""
-    source = inspect.getsource(ownership) + inspect.getsource(retention)
-    upkeep = [
-        text for module in (ownership, retention) for text in vars(module).values() if isinstance(text, str)
-    ]
-    return [work for work in done if work.statement not in upkeep and work.statement not in source]
+    upkeep = {*ownership.SQL.values(), *retention.SQL.values()}
+    return [work for work in done if work.statement not in upkeep]
 
 
 @pytest.fixture
@@ -37,7 +35,7 @@ async def test_a_turn_takes_two_statements_and_each_step_two_more(turn, helix_da
     await turn("known", 0)
     with counting(helix_database_url) as done:
         await turn("known", steps)
-    assert ["agent_commit_v1" in work.statement for work in of_runs(done)] == [True] * (2 + 2 * steps)
+    assert ["agent_commit_v2" in work.statement for work in of_runs(done)] == [True] * (2 + 2 * steps)
 
 
 async def test_a_session_that_is_not_in_memory_takes_one_read_more(turn, helix_database_url):
@@ -46,7 +44,7 @@ async def test_a_session_that_is_not_in_memory_takes_one_read_more(turn, helix_d
     assert len(of_runs(done)) == 3
 
 
-async def test_dbos_takes_two_statements_for_every_ten_steps(turn):
+async def test_dbos_takes_two_statements_for_each_step(turn):
     sent = []
 
     def note(connection, cursor, statement, *_):
@@ -54,7 +52,7 @@ async def test_dbos_takes_two_statements_for_every_ten_steps(turn):
 
     event.listen(Engine, "before_cursor_execute", note)
     try:
-        await turn("steps", 44)
+        await turn("steps", 4)
         await eventually(
             lambda: sum("INSERT INTO helix.operation_outputs" in text.replace('"', "") for text in sent) == 5
         )
@@ -76,7 +74,7 @@ async def test_commits_use_indexes_even_if_planned_while_the_tables_were_tiny(tu
     with counting(helix_database_url) as done:
         for name in "abcdefgh":
             await turn(name, 1)
-    commits = [work for work in done if "agent_commit_v1" in work.statement]
+    commits = [work for work in done if "agent_commit_v2" in work.statement]
     assert len(commits) == 8 * 4
     assert [work.scanned for work in commits if work.scanned] == []
 
@@ -85,7 +83,7 @@ async def test_commits_use_indexes_even_if_planned_while_the_tables_were_tiny(tu
 async def test_a_flush_reads_a_few_rows_for_each_session_in_it(helix_database_url, analyzed):
     owner, count = new_id(), 100
     sessions = [
-        Session(id=str(key), agent="a", key=key, run_id=owner, epoch=1) for key in range(1, count + 1)
+        replace(Session.new(str(key), "a"), key=key, run_id=owner, epoch=1) for key in range(1, count + 1)
     ]
     db = Database(helix_database_url, "helix")
     add = """
@@ -94,7 +92,7 @@ async def test_a_flush_reads_a_few_rows_for_each_session_in_it(helix_database_ur
     """
 
     async def flush(some):
-        batches = [(session, number(session, [line("text_delta", 1, delta="x")])) for session in some]
+        batches = [(session, number(session, [delta(1, "x")])) for session in some]
         assert await stream_log.flush(db, owner, batches) == {session.key for session in some}
         for session in some:
             session.head += 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import psycopg
 import pytest
+from psycopg.rows import namedtuple_row
 
 from helix_dbos.store.database import Database
 
@@ -39,7 +40,9 @@ def counting(url):
     async def execute(self, statement, parameters):
         with connection.transaction():
             before = connection.execute(_COUNTERS).fetchall()
-            cursor = connection.execute(self.qualify(statement), parameters)
+            cursor = connection.cursor(row_factory=namedtuple_row).execute(
+                self.qualify(statement), parameters
+            )
             rows = cursor.fetchall() if cursor.description else []
             done.append(_work(statement, before, connection.execute(_COUNTERS).fetchall()))
         return rows

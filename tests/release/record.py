@@ -12,7 +12,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from helix_dbos import File, Helix, migrate
-from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.store.migration_plan import our_migrations
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.testing.postgres import ThrowawayPostgres
@@ -33,7 +32,7 @@ async def fill_and_die(url):
     proxy = CuttingProxy(url)
     async with Helix(proxy.url, agents=[*app.AGENTS, "elsewhere"]) as helix:
         await helix.run("scorer", "go", session_id="expired")
-        await expire(helix._runtime, timedelta(0))
+        await helix._runtime.retention.expire(timedelta(0))
         proxy.cut(b"agent_commit_v1")
         files = [
             File(data=b"\x00\xff", media_type="image/png"),

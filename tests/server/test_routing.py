@@ -44,7 +44,8 @@ GOOD = {"sessionId": "s", "labelText": "red"}
 @pytest.fixture
 async def http():
     gate = Gate(
-        helix=None,
+        service=None,
+        catalog=None,
         authenticate=None,
         authorize=None,
         chat_agent=None,

@@ -127,9 +127,9 @@ async def test_a_quiet_stream_has_heartbeats_and_a_reader_who_leaves_is_forgotte
             async for piece in response.aiter_bytes():
                 body += piece
                 if body.count(HEARTBEAT) >= 3:
-                    assert run.run_id in helix._runtime.feed._watches
+                    assert run.run_id in helix._service.reads.feed._watches
                     break
-        await eventually(lambda: run.run_id not in helix._runtime.feed._watches)
+        await eventually(lambda: run.run_id not in helix._service.reads.feed._watches)
         released[sid].set()
         assert (await run.result()).status == "completed"
 

@@ -13,7 +13,6 @@ import pytest
 from sqlalchemy import text
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
-from helix_dbos.runtime.cluster.retention import expire, prune
 from helix_dbos.store.location import parameters_of
 from helix_dbos.testing import Call, CuttingProxy
 from tests.support.agents import agent_calling, all_chunks, streamed_text
@@ -81,10 +80,10 @@ async def use_everything(url, schema):
         assert {(await run.result()).text for run in runs} == {"echo hi"}
         await helix.fork("s0", (await helix.checkpoints("s0")).items[-1].id)
         await helix.delete("s1")
-        assert (await expire(helix._runtime, timedelta())).workflows > 0
+        assert (await helix._runtime.retention.expire(timedelta())).workflows > 0
         assert (await helix.health()).ok
     async with Helix(url, schema=schema, worker=False) as helix:
-        assert (await prune(helix._runtime, timedelta())).sessions == 16
+        assert (await helix._runtime.retention.prune(timedelta())).sessions == 16
     assert count(url, "payments") == 8
     assert count(url, f'"{schema}".workflow_status') == 0
 

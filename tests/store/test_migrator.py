@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -68,6 +69,23 @@ def dump(url, *options):
 
 def test_migration_files_are_numbered_without_gaps():
     assert [int(name[:4]) for name in OURS] == list(range(1, len(OURS) + 1))
+
+
+def test_schema_sql_is_what_the_migrations_make(empty_database_url, helix_database_url):
+    described = (Path(migrator.__file__).parent / "sql" / "schema.sql").read_text()
+    done = psql(empty_database_url, f"CREATE SCHEMA helix; SET search_path = helix, pg_temp;\n{described}")
+    assert done.returncode == 0, done.stderr
+
+    def ours(url):
+        objects = re.split(r"(?m)^--\n-- Name: ", dump(url, "--no-owner", "--no-privileges"))
+        return {
+            text.partition("\n--\n-- PostgreSQL")[0].strip()
+            for text in objects
+            if re.match(r"agent_(?!migrations)", text)
+        }
+
+    assert len(ours(helix_database_url)) > 50
+    assert ours(empty_database_url) == ours(helix_database_url)
 
 
 @pytest.mark.parametrize("schema", ["helix", "My-App", "public"])

@@ -11,7 +11,7 @@ from helix_dbos import (
     client_tool,
     tool,
 )
-from helix_dbos.session.sizes import Measured
+from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 
@@ -107,6 +107,10 @@ async def test_an_approved_tool_that_would_overfill_the_state_fails_alone(serve,
     assert raised.metadata["helixToolFailed"] and "own fault" in raised.text
 
 
+STAGING = Hooks(after_tool=lambda event: None)
+"""Without a hook that follows it, a step's last result is never staged."""
+
+
 def refuse_results(sql, sqlstate):
     sql(f"""
         CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
@@ -118,8 +122,8 @@ def refuse_results(sql, sqlstate):
 
 async def test_any_other_definite_staging_failure_fails_the_run_but_not_an_approved_call(serve, sql):
     refuse_results(sql, "23514")
-    plain = agent_calling(write("k", 10), name="plain", tools=[writer()], hooks=Hooks())
-    gated = agent_calling(write("k", 10), name="gated", tools=[writer(requires_approval=True)], hooks=Hooks())
+    plain = agent_calling(write("k", 10), name="plain", tools=[writer()], hooks=STAGING)
+    gated = agent_calling(write("k", 10), name="gated", tools=[writer(requires_approval=True)], hooks=STAGING)
     helix = await serve(plain, gated)
     error = (await helix.run(plain, "go")).error
     assert (error.code, error.retryable) == ("state_store_rejected", False)
@@ -134,7 +138,7 @@ async def test_an_approved_call_whose_result_keeps_being_refused_runs_again_at_a
     refuse_results(sql, "40001")
     ran = []
     helix = await serve(
-        agent_calling(write("k", 10), tools=[writer(ran=ran, requires_approval=True)], hooks=Hooks())
+        agent_calling(write("k", 10), tools=[writer(ran=ran, requires_approval=True)], hooks=STAGING)
     )
     await helix.run("agent", "go", session_id="s")
     await helix.approve("s", "k")
@@ -260,7 +264,7 @@ async def test_the_answer_limit_is_a_megabyte_or_the_state_limit(serve, limits, 
 
 
 def test_a_value_known_not_to_fit_postgres_is_refused_before_it_is_sent():
-    measured = Measured("It", "stage", "s")
+    measured = SizeCheck("It", "stage", "s")
     for value in ("x" * 2**28, {"flat": [0] * (2**24 + 1)}):
         with pytest.raises(StateSizeExceededError) as refusal:
             measured.jsonb(value, None)

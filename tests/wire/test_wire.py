@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 import helix_dbos as h
 from helix_dbos.errors import OUTCOME_UNKNOWN_HINT
 from helix_dbos.messages import ToolCall
-from helix_dbos.session import outcomes as rows
-from helix_dbos.store.stream_log import line
+from helix_dbos.session import outcomes, stream
 from helix_dbos.values.json import dumps
 from helix_dbos.wire.bodies import MessageBody
 from helix_dbos.wire.events import decode_frame, encode_batch, encode_frame
@@ -177,7 +176,7 @@ def test_plain_advice_is_left_alone(text):
 def test_a_tools_typed_failure_is_scrubbed_in_every_part_of_its_message():
     error = h.TransportError("No way in with password=hunter2")
     for raised in (error, h.RemoteAgentFailedError("billing", error.detail)):
-        sent = MessageBody.of(rows.raised(ToolCall("c", "pay", {}), raised).row).model_dump()
+        sent = MessageBody.of(outcomes.raised(ToolCall("c", "pay", {}), raised).message).model_dump()
         assert "hunter2" not in str(sent)
         assert sent["metadata"]["errorDetail"]["code"] == "transport_error"
 
@@ -192,10 +191,12 @@ def test_a_tools_typed_failure_is_scrubbed_in_every_part_of_its_message():
 def test_stored_chunks_are_sent_as_their_frames_would_be(said, name):
     def stored(kind, text):
         if kind == "child":
-            return {"agentId": "c", "agentType": "clerk"} | line("text_delta", 1, delta=text).body
-        return line(
-            kind, 1, **({"error": f"{text} password=hunter2"} if kind == "tool_end" else {"delta": text})
-        ).body
+            return {"agentId": "c", "agentType": "clerk"} | stream.delta(1, text).body
+        if kind == "tool_end":
+            return stream.tool_end(
+                1, outcomes.failed(ToolCall("c", "pay", {}), f"{text} password=hunter2").message
+            ).body
+        return stream.delta(1, text, reasoning=kind == "thinking").body
 
     lines = [dumps(stored(kind, text)).decode() for kind, text in said]
     batch = StoredChunks(7, lines, {"agentId": name, "agentType": "desk"})

@@ -1,98 +1,83 @@
-"""Running a reply's calls: in waves of parallel calls, each wave from the state that the earlier ones left."""
+"""Running a reply's calls: in groups of parallel calls, each group from the state that the earlier ones left."""
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
+from helix_dbos.errors import HelixError, InvalidInputError
 from helix_dbos.messages import OUTPUT, ToolCall
+from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import Toolbox
-from helix_dbos.runtime.calls.call import CallRun
+from helix_dbos.runtime.calls.checks import check_and_run, without_tool
+from helix_dbos.runtime.calls.executor import Finished, Result, Stored, ToolExecutor, Waiting
+from helix_dbos.runtime.calls.open_call import OpenCall
 from helix_dbos.runtime.calls.recorder import Recorder
-from helix_dbos.runtime.run.scope import Scope
+from helix_dbos.runtime.run.scope import RunFailure, Scope
+from helix_dbos.runtime.run.stages import CallInfo
 from helix_dbos.runtime.tasks import cancel_all
+from helix_dbos.session import outcomes
 from helix_dbos.session.model import Question
-from helix_dbos.session.planners.closing import folded_state
-from helix_dbos.tools import FunctionTool
+from helix_dbos.session.planners.steps import parallel_groups
+from helix_dbos.session.planners.writes import folded_state
+from helix_dbos.tools import Tool
 
 _CANCEL_GRACE_SECONDS = 0.25
 
 
-def plan_waves(calls: Sequence[ToolCall], toolbox: Toolbox) -> list[list[ToolCall]]:
-    """Group calls. A sequential call is a wave of its own, and so is a finishing one, after all the rest."""
-    waves: list[list[ToolCall]] = [[]]
-    last: list[list[ToolCall]] = []
-    for call in calls:
-        tool = toolbox.by_name.get(call.tool_name)
-        if tool is not None and tool.finishes:
-            last.append([call])
-        elif tool is not None and tool.sequential:
-            waves += [[call], []]
-        else:
-            waves[-1].append(call)
-    return [wave for wave in waves if wave] + last
+class Dispatcher:
+    """Takes the calls of one step to their stored results."""
 
-
-def begin_at_once(calls: Sequence[ToolCall], toolbox: Toolbox) -> list[str]:
-    """The calls that nothing can hold back once their reply is stored."""
-    return [
-        call.tool_call_id
-        for wave in plan_waves(calls, toolbox)[:1]
-        for call in wave
-        if isinstance(tool := toolbox.by_name.get(call.tool_name), FunctionTool)
-        and tool.requires_approval is False
-        and call.problem is None
-    ]
-
-
-class Waves:
-    """The open step's calls. Those in `begun` have start marks that this process has just stored."""
-
-    def __init__(self, scope: Scope, toolbox: Toolbox, begun: Sequence[str]) -> None:
+    def __init__(self, scope: Scope, toolbox: Toolbox, executors: Sequence[ToolExecutor[Any]]) -> None:
         self._scope = scope
-        self._toolbox = toolbox
-        self._begun = begun
+        self._tools = toolbox.by_name
+        self._executors = executors
+        self._failures: list[HelixError | RunFailure] = []
 
-    async def run(self) -> list[Question]:
-        """Run every call that can run, and return what must be asked before the rest can."""
-        session = self._scope.session
-        waves = plan_waves(session.open_calls(), self._toolbox)
-        recorder = Recorder(self._scope, sum(not self._has_result(call) for wave in waves for call in wave))
+    def ready_to_start(self, calls: Sequence[ToolCall]) -> list[str]:
+        """The calls that nothing can hold back once their reply is stored."""
+        return [
+            call.tool_call_id
+            for group in parallel_groups(calls, self._tools)[:1]
+            for call in group
+            if (tool := self._tools.get(call.tool_name)) and self._executor_of(tool).starts_with_reply
+            if tool.requires_approval is False and call.problem is None
+        ]
+
+    async def run_calls(self, marked: Sequence[str]) -> list[Question]:
+        """Run every open call that can run, and return what must be asked before the rest can.
+
+        Those in `marked` have start marks that this process has just stored.
+        """
+        scope, session, already_marked = self._scope, self._scope.session, set(marked)
+        calls = session.open_calls()
+        recorder = Recorder(scope, sum(session.result_of(call) is None for call in calls))
         try:
-            for index, wave in enumerate(waves):
-                state = folded_state(session, before_wave=index)
-                runs = [
-                    CallRun(
-                        self._scope,
-                        recorder,
-                        call,
-                        self._toolbox,
-                        index,
-                        state,
-                        call.tool_call_id in self._begun,
-                    )
-                    for call in wave
-                    if not self._has_result(call)
-                ]
-                questions = await self._together(runs, finished=self._has_output())
-                if failure := next((run.hook_failure for run in runs if run.hook_failure), None):
-                    raise failure
+            for number, group in enumerate(parallel_groups(calls, self._tools)):
+                state = folded_state(session, before_group=number)
+                due = (CallInfo(call, self._tools.get(call.tool_name), state) for call in group)
+                questions = await self._run_together(
+                    [
+                        OpenCall(
+                            scope, recorder, info, number, marked=info.call.tool_call_id in already_marked
+                        )
+                        for info in due
+                        if session.result_of(info.call) is None
+                    ]
+                )
+                if self._failures:
+                    raise self._failures[0]
                 if questions:
                     return questions
             return []
         finally:
             recorder.close()
 
-    def _has_result(self, call: ToolCall) -> bool:
-        staged = self._scope.session.staged.get(call.tool_call_id)
-        return staged is not None and staged.result is not None
-
-    def _has_output(self) -> bool:
-        results = (staged.result for staged in self._scope.session.staged.values())
-        return any(result and result.metadata.get(OUTPUT) for result in results)
-
-    async def _together(self, runs: list[CallRun], *, finished: bool) -> list[Question]:
-        if not runs:
+    async def _run_together(self, calls: list[OpenCall]) -> list[Question]:
+        if not calls:
             return []
-        tasks = [asyncio.create_task(run.skip() if finished else run.run()) for run in runs]
+        results = (staged.result for staged in self._scope.session.staged.values())
+        finished = any(result and result.metadata.get(OUTPUT) for result in results)
+        tasks = [asyncio.create_task(self._skip(call) if finished else self._run(call)) for call in calls]
         gathered = asyncio.gather(*tasks)
         try:
             # Shielded, so that a tool which ignores its cancellation cannot hold a stop up.
@@ -101,3 +86,42 @@ class Waves:
             gathered.add_done_callback(lambda done: done.cancelled() or done.exception())
             await cancel_all(tasks, grace=_CANCEL_GRACE_SECONDS)
             raise
+
+    async def _skip(self, call: OpenCall) -> list[Question]:
+        outcome = outcomes.not_executed(call.call, "another call had already finished the run")
+        await call.recorder.record(call.place, outcome)
+        return []
+
+    async def _run(self, call: OpenCall) -> list[Question]:
+        """Bring a call to its stored result, or return what has to be asked first."""
+        name, content = call.call.tool_name, self._scope.settings.trace_content
+        attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call.call.tool_call_id}
+        with tracing.span("execute_tool", name, attributes, content=content) as span:
+            span.content("gen_ai.tool.call.arguments", lambda: call.call.arguments)
+            match await self._execute(call):
+                case Waiting(questions):
+                    return questions
+                case Finished(outcome):
+                    outcome = await call.recorder.record(call.place, outcome)
+                case Stored(outcome):
+                    pass
+            span.content("gen_ai.tool.call.result", lambda: outcome.message.tool_result.result)
+            if outcome.error is not None:
+                span.fail(outcome.error)
+        try:
+            for stage in self._scope.stages.after_call:
+                await stage(call.info, outcome)
+        except (HelixError, RunFailure) as failure:
+            self._failures.append(failure)
+        return []
+
+    async def _execute(self, call: OpenCall) -> Result:
+        if (tool := call.info.tool) is None:
+            return Finished(without_tool(call, self._tools))
+        return await check_and_run(call, tool, self._executor_of(tool))
+
+    def _executor_of(self, tool: Tool) -> ToolExecutor[Any]:
+        for executor in self._executors:
+            if executor.handles(tool):
+                return executor
+        raise InvalidInputError(f"Tool '{tool.name}' is a {type(tool).__name__}, which nothing here can run.")

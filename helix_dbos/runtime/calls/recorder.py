@@ -1,4 +1,4 @@
-"""Storing a call's outcome, under the size rules."""
+"""Storing the start marks and the outcomes of one step's calls, under the size rules."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,42 +7,35 @@ from dataclasses import dataclass, replace
 
 from helix_dbos.errors import CommitNotAppliedError, HelixError, RunSupersededError, StateSizeExceededError
 from helix_dbos.messages import ToolCall
-from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.session import outcomes as rows
-from helix_dbos.session import sizes
-from helix_dbos.session.codec import message_body
-from helix_dbos.session.model import Staged
+from helix_dbos.runtime.run.scope import RunFailure, Scope
+from helix_dbos.runtime.run.stages import CallInfo
+from helix_dbos.session import outcomes, stream
+from helix_dbos.session.model import StagedCall
 from helix_dbos.session.outcomes import Outcome
-from helix_dbos.session.planners.closing import folded_state
+from helix_dbos.session.planners.writes import folded_state
+from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
+from helix_dbos.session.stream import NewChunk
 from helix_dbos.store.database import Executor
-from helix_dbos.store.stream_log import Line
-from helix_dbos.store.writes import measure_writes
+from helix_dbos.store.writes import check_state_fits, measure_writes
 from helix_dbos.values.patches import changed_keys
 
 
-class MustRunAgain(Exception):
-    """An approved call's result could not be stored. Its start mark is cleared, and a later entry runs it."""
-
-    def __init__(self, error: HelixError, call_id: str) -> None:
-        self.error = error
-        self.call_id = call_id
-
-
 @dataclass(frozen=True, slots=True)
-class Slot:
-    """Where an outcome belongs."""
+class Place:
+    """Where an outcome belongs: its call, the call's parallel group, and whether someone approved it."""
 
-    call: ToolCall
-    wave: int
-    approved: bool = False
+    info: CallInfo
+    group: int
+    approved: bool
 
 
 class Recorder:
-    """Stages the results of one step. `outstanding` is how many of its calls have none yet."""
+    """`outstanding` is how many of the step's calls have no result yet."""
 
     def __init__(self, scope: Scope, outstanding: int) -> None:
         self._scope = scope
-        self._limits = scope.runtime.settings.limits
+        self._session = scope.session
+        self._limits = scope.settings.limits
         self._outstanding = outstanding
         self._closed = False
         self._folding = asyncio.Lock()
@@ -51,99 +44,87 @@ class Recorder:
         """Drop whatever a cancelled tool still returns."""
         self._closed = True
 
-    def starts(self, call: ToolCall) -> int:
-        staged = self._scope.session.staged.get(call.tool_call_id)
-        return staged.starts if staged else 0
-
-    async def mark(self, call: ToolCall, lines: Sequence[Line] = ()) -> None:
+    async def mark(self, call: ToolCall, chunks: Sequence[NewChunk] = ()) -> None:
         """Count a start, before the call has any effect."""
-        await self._stage(call, Staged(starts=self.starts(call) + 1), lines)
+        await self._stage(call, StagedCall(starts=self._session.starts_of(call) + 1), chunks)
 
-    async def record(self, slot: Slot, outcome: Outcome) -> Outcome:
+    async def record(self, place: Place, outcome: Outcome) -> Outcome:
         """Store an outcome, or the failure that takes its place, and return which."""
+        call = place.info.call
         try:
-            return await self._keep(slot, outcome)
+            return await self.store(place, outcome)
         except StateSizeExceededError as refusal:
-            return await self._keep(slot, refused(slot.call, refusal))
+            return await self.store(place, outcomes.too_large(call, refusal))
         except HelixError as error:
-            if isinstance(error, CommitNotAppliedError) and slot.approved:
-                raise MustRunAgain(error, slot.call.tool_call_id) from error
-            if error.code == "state_store_rejected" and slot.approved:
-                return self._hold(slot, rows.write_lost(slot.call, error))
+            if isinstance(error, CommitNotAppliedError) and place.approved:
+                raise RunFailure(error, rerun=call.tool_call_id) from error
+            if error.code == "state_store_rejected" and place.approved:
+                return self._hold(place, outcomes.write_lost(call, error))
             if not self._closed:
-                self._hold(slot, outcome)  # The run fails, but its history says what the tool did.
+                self._hold(place, outcome)  # The run fails, but its history says what the tool did.
             raise
 
-    async def commit_with(self, slot: Slot, outcome: Outcome, transaction: Executor) -> Outcome:
-        """Store an outcome in the tool's own transaction. If this raises, that transaction did not commit."""
-        return await self._keep(slot, outcome, transaction)
-
-    async def _keep(self, slot: Slot, outcome: Outcome, through: Executor | None = None) -> Outcome:
-        session, call = self._scope.session, slot.call
+    async def store(self, place: Place, outcome: Outcome, transaction: Executor | None = None) -> Outcome:
+        """Store this very outcome, in the tool's `transaction` if it has one. If this raises, neither is stored."""
+        session, call = self._session, place.info.call
         outcome = outcome.noting(session.questions.get(call.tool_call_id))
-        staged = self._staged(slot, outcome, final=through is not None)
-        if not outcome.failed:
-            measured = sizes.Measured("The result", "step", session.id, (), call.tool_call_id)
-            measured.check(len(message_body(outcome.row)), self._limits.max_message_bytes)
+        for shape in self._scope.stages.shape_result:
+            outcome = await shape(place.info, outcome)
+        staged = self._staged(place, outcome, final=transaction is not None)
         size = (
             len(measure_writes(session, call.tool_call_id, staged, self._limits)[1]) if staged.writes else 0
         )
-        async with self._folding if slot.approved and size else nullcontext():
-            if slot.approved and size:
+        async with self._folding if place.approved and size else nullcontext():
+            if place.approved and size:
                 await self._check_folded(call, staged)
-            if self._rides_in_the_commit(size) and through is None:
-                return self._hold(slot, outcome)
-            await self._stage(call, staged, [rows.end_line(outcome.row, session.progress.step)], through)
+            if transaction is None and self._may_skip_staging(size):
+                return self._hold(place, outcome)
+            await self._stage(
+                call, staged, [stream.tool_end(session.progress.step, outcome.message)], transaction
+            )
         self._outstanding -= 1
         return outcome
 
-    def _rides_in_the_commit(self, write_size: int) -> bool:
+    def _may_skip_staging(self, write_size: int) -> bool:
         """The last result need not be staged: the step's commit follows at once, and stores it as durably."""
-        return (
-            self._outstanding == 1
-            and self._scope.agent.hooks is None
-            and write_size < sizes.ALWAYS_FITS_BYTES
-        )
+        last = self._outstanding == 1
+        return last and self._scope.stages.last_result_may_skip_staging and write_size < ALWAYS_FITS_BYTES
 
-    def _staged(self, slot: Slot, outcome: Outcome, *, final: bool = False, stored: bool = True) -> Staged:
-        return Staged(self.starts(slot.call), outcome.row, outcome.writes, slot.wave, final, stored)
+    def _staged(
+        self, place: Place, outcome: Outcome, *, final: bool = False, stored: bool = True
+    ) -> StagedCall:
+        starts = self._session.starts_of(place.info.call)
+        return StagedCall(starts, outcome.message, outcome.writes, place.group, final, stored)
 
-    def _hold(self, slot: Slot, outcome: Outcome) -> Outcome:
+    def _hold(self, place: Place, outcome: Outcome) -> Outcome:
         self._check_open()
-        session = self._scope.session
-        outcome = outcome.noting(session.questions.get(slot.call.tool_call_id))
-        session.staged[slot.call.tool_call_id] = self._staged(slot, outcome, stored=False)
+        call_id = place.info.call.tool_call_id
+        outcome = outcome.noting(self._session.questions.get(call_id))
+        self._session.staged[call_id] = self._staged(place, outcome, stored=False)
         self._outstanding -= 1
         return outcome
 
-    async def _check_folded(self, call: ToolCall, staged: Staged) -> None:
+    async def _check_folded(self, call: ToolCall, staged: StagedCall) -> None:
         """Someone approved this call, so a state too large for the step's commit fails it alone."""
-        session = self._scope.session
+        session = self._session
         state = folded_state(replace(session, staged=session.staged | {call.tool_call_id: staged}))
-        measured = sizes.Measured(
-            "The state", "state", session.id, changed_keys(staged.writes), call.tool_call_id
-        )
-        await sizes.check_state(self._scope.runtime.db, measured, state, self._limits.max_state_bytes)
+        check = SizeCheck("The state", "state", session.id, changed_keys(staged.writes), call.tool_call_id)
+        await check_state_fits(self._scope.db, check, state, self._limits.max_state_bytes)
 
     async def _stage(
-        self, call: ToolCall, staged: Staged, lines: Sequence[Line], through: Executor | None = None
+        self, call: ToolCall, staged: StagedCall, chunks: Sequence[NewChunk], through: Executor | None = None
     ) -> None:
         self._check_open()
-        await self._scope.journal.stage(call.tool_call_id, staged, lines, through=through)
+        await self._scope.journal.stage(call.tool_call_id, staged, chunks, through=through)
 
     def _check_open(self) -> None:
         if self._closed:
             raise RunSupersededError("The step ended before this call did.")
 
 
-def refused(call: ToolCall, refusal: StateSizeExceededError) -> Outcome:
-    """The failure that replaces a result or a write which is too large."""
-    return (rows.result_too_large if refusal.operation == "step" else rows.write_rejected)(call, refusal)
-
-
-async def stage_held(scope: Scope) -> None:
-    """Stage the results that are only in hand, when the step's commit will not follow after all."""
+async def stage_held_results(scope: Scope) -> None:
+    """Stage the results that are only in memory, when the step's commit will not follow after all."""
     for call_id, staged in list(scope.session.staged.items()):
         if staged.result is not None and not staged.stored:
-            lines = [rows.end_line(staged.result, scope.session.progress.step)]
-            await scope.journal.stage(call_id, replace(staged, stored=True), lines)
+            chunks = [stream.tool_end(scope.session.progress.step, staged.result)]
+            await scope.journal.stage(call_id, replace(staged, stored=True), chunks)

@@ -4,8 +4,12 @@ import asyncio
 from dataclasses import dataclass
 
 from helix_dbos.errors import HelixError
-from helix_dbos.runtime.wiring import AWAITING_LAUNCH, Runtime
+from helix_dbos.runtime.cluster.heartbeat import Heartbeat
+from helix_dbos.runtime.cluster.membership import AWAITING_LAUNCH
+from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.tasks import Background
 from helix_dbos.store import ownership
+from helix_dbos.store.database import Database
 
 HEALTH_SECONDS = 2
 
@@ -19,25 +23,29 @@ class Health:
     runs: int = 0
 
 
-async def check_health(runtime: Runtime | None) -> Health:
-    if runtime is None:
-        return Health(False, "Helix is not open.")
-    problem = await _problem(runtime)
-    return Health(problem is None, problem, len(runtime.worker.held) if runtime.worker else 0)
+@dataclass(frozen=True)
+class HealthCheck:
+    """`worker` and `heartbeat` are `None` in a process that executes no runs."""
 
+    db: Database
+    background: Background
+    worker: Worker | None
+    heartbeat: Heartbeat | None
 
-async def _problem(runtime: Runtime) -> str | None:
-    if runtime.settings.worker and runtime.worker is None:
-        return AWAITING_LAUNCH
-    if runtime.worker is not None and not runtime.worker.accepting:
-        return "This process is draining."
-    probe = runtime.errands.spawn(ownership.store_identity(runtime.db))
-    try:
-        await asyncio.wait_for(asyncio.shield(probe), HEALTH_SECONDS)
-    except TimeoutError:
-        return f"The database did not answer within {HEALTH_SECONDS} seconds."
-    except HelixError as error:
-        return error.message
-    if runtime.heartbeat is not None and runtime.heartbeat.lapsed:
-        return "This process's heartbeat has lapsed, so other replicas take its runs."
-    return None
+    async def run(self) -> Health:
+        problem = await self._problem()
+        return Health(problem is None, problem, len(self.worker.held) if self.worker else 0)
+
+    async def _problem(self) -> str | None:
+        if self.worker is not None and not self.worker.accepting:
+            return "This process is draining." if self.worker.started else AWAITING_LAUNCH
+        probe = self.background.spawn(ownership.store_identity(self.db))
+        try:
+            await asyncio.wait_for(asyncio.shield(probe), HEALTH_SECONDS)
+        except TimeoutError:
+            return f"The database did not answer within {HEALTH_SECONDS} seconds."
+        except HelixError as error:
+            return error.message
+        if self.heartbeat is not None and self.heartbeat.lapsed:
+            return "This process's heartbeat has lapsed, so other replicas take its runs."
+        return None

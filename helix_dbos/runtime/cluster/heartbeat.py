@@ -17,16 +17,18 @@ _BEATS_PER_LEASE = 8
 
 
 class Heartbeat:
-    def __init__(self, settings: Settings, replica: str, version: str, agents: Sequence[str]) -> None:
+    def __init__(self, settings: Settings, replica: str, agents: Sequence[str]) -> None:
         self.witnessed: datetime | None = None
         """The database's time when it had last been answering for long enough that every live replica has beaten.
 
         Only a heartbeat that had lapsed by then counts as a death. Going by the present would make the first
         replica back after an outage take all the others for dead.
         """
+        self.version = ""
+        """The application version of this process's DBOS, which is known once that has launched."""
         self._settings = settings
         self._lease = settings.failover_after
-        self._identity = replica, version, agents
+        self._replica, self._agents = replica, agents
         self._contact: tuple[datetime, datetime] | None = None
         """The first and the last of an unbroken run of beats."""
         self._answered = time.monotonic()
@@ -39,8 +41,7 @@ class Heartbeat:
         return time.monotonic() - self._answered > self._lease
 
     async def beat(self, db: Database, *, alive: bool = True) -> None:
-        replica, version, agents = self._identity
-        now = await ownership.beat(db, replica, self._lease if alive else 0, version, agents)
+        now = await ownership.beat(db, self._replica, self._lease if alive else 0, self.version, self._agents)
         lease = timedelta(seconds=self._lease)
         since, last = self._contact or (now, now)
         if not last <= now < last + lease / 2:  # An outage, or a new primary whose clock is behind.
@@ -76,9 +77,7 @@ class Heartbeat:
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
             try:
                 await self.beat(db)
-            except (
-                Exception
-            ) as error:  # If the beats ever stopped, this replica would lose every run that it took.
+            except Exception as error:  # If the beats stopped, this replica would lose all its runs.
                 if not failing:
                     logger.warning("This replica's heartbeat is failing. %s", error)
                 failing = True

@@ -6,7 +6,7 @@ _MAX_SESSIONS = 256
 _MAX_BYTES = 16_000_000
 
 
-class Recent:
+class RecentSessions:
     """A guess, never the truth: an entry's commit is pinned to the version, and reads again if that moved."""
 
     def __init__(self) -> None:

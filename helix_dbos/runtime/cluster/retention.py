@@ -1,23 +1,19 @@
 """Expiring what finished runs leave behind, and deleting old sessions on request."""
 
-from __future__ import annotations
-
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.runtime.engine import host as dbos_host
-from helix_dbos.runtime.engine import workflow
-from helix_dbos.runtime.tasks import Background, logged
+from helix_dbos.limits import QueueLimits
+from helix_dbos.runtime.engine.workflows import Workflows
+from helix_dbos.runtime.tasks import logged, logger
 from helix_dbos.store import retention
+from helix_dbos.store.database import Database
 
-if TYPE_CHECKING:
-    from helix_dbos.runtime.wiring import Runtime
-
+_STOP_AGE = timedelta(days=1)
+"""How long a stop is sent to a child in another service, before it is given up."""
 _VOID_AGE = timedelta(days=1)
 """No network holds a statement for this long."""
 _LONGEST_AGE = timedelta(days=365_000)
@@ -25,7 +21,6 @@ _LONGEST_AGE = timedelta(days=365_000)
 _BATCH = 100
 _TREES = 25
 _SCAN = 2000
-_FINISHED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,23 +40,58 @@ class Pruned:
     children: int = 0
 
 
-def keep_expiring(runtime: Runtime, tasks: Background) -> None:
-    """Make a pass every minute, or more often under a shorter retention."""
-    kept = runtime.settings.retention
-    seconds = 60 if kept is None else min(max(kept.total_seconds(), 1), 60)
-    tasks.repeat("expire old rows", partial(expire, runtime), seconds, asyncio.Event())
+class Retention:
+    """`kept` is how long a finished run's chunks and DBOS rows stay. `None` is for ever."""
 
+    def __init__(
+        self, db: Database, workflows: Workflows, kept: timedelta | None, queues: Iterable[QueueLimits | None]
+    ) -> None:
+        self.interval = 60 if kept is None else min(max(kept.total_seconds(), 1), 60)
+        """Seconds between a worker's passes."""
+        self._db = db
+        self._workflows = workflows
+        self._kept = kept
+        # DBOS keeps to a queue's rate by counting its workflows of the last period, so those have to stay.
+        periods = (queue.period for queue in queues if queue and queue.max_starts)
+        self._longest_period = timedelta(seconds=max(periods, default=0))
 
-async def expire(runtime: Runtime, older_than: timedelta | None = None) -> Expired:
-    """Make one full pass now, over the runs that ended `older_than` ago: by default, the retention."""
-    db, age = runtime.db, runtime.settings.retention if older_than is None else older_than
-    voids = await _in_batches(partial(retention.expire_voids, db, _VOID_AGE))
-    if age is None:
-        return Expired(0, voids, 0)
-    age = _checked(age)
-    runs = await _in_batches(partial(retention.expire_chunks, db, age))
-    cutoff = datetime.now(UTC) - max(age, _longest_rate_period(runtime))
-    return Expired(runs, voids, await _in_batches(partial(_expire_workflows, runtime, cutoff.isoformat())))
+    async def expire(self, older_than: timedelta | None = None) -> Expired:
+        """Make one full pass now, over the runs that ended `older_than` ago: by default, the retention."""
+        db, age = self._db, self._kept if older_than is None else older_than
+        voids = await _in_batches(partial(retention.expire_voids, db, _VOID_AGE))
+        for child_id in await retention.expire_child_stops(db, _STOP_AGE):
+            logger.warning("Child %s could not be told to stop for a day. It may still be at work.", child_id)
+        if age is None:
+            return Expired(0, voids, 0)
+        age = _checked(age)
+        runs = await _in_batches(partial(retention.expire_chunks, db, age))
+        cutoff = datetime.now(UTC) - max(age, self._longest_period)
+        return Expired(runs, voids, await _in_batches(partial(self._workflows.expire, cutoff)))
+
+    async def prune(
+        self, older_than: timedelta, dry_run: bool = False, progress: Callable[[Pruned], object] | None = None
+    ) -> Pruned:
+        """Delete each root session, with its children and DBOS rows, if all of them finished `older_than` ago.
+
+        A tree with a running or paused session stays, and so does one that wakes meanwhile. `progress` gets the
+        totals after each batch. With `dry_run`, nothing is deleted and the totals say what would be.
+        """
+        age, total, after = _checked(older_than), Pruned(), 0
+        while True:
+            last, roots = await retention.scan_roots(self._db, age, after, _SCAN)
+            if last is None:
+                return total
+            after = last
+            for start in range(0, len(roots), _TREES):
+                trees = await retention.prune_trees(
+                    self._db, roots[start : start + _TREES], age, dry_run=dry_run
+                )
+                ids = [workflow_id for tree in trees for workflow_id in self._workflows.ids_of(tree.epochs)]
+                await logged("delete old sessions' workflows", self._workflows.delete(ids))  # Or they expire.
+                children = sum(tree.sessions - 1 for tree in trees)
+                total = Pruned(total.sessions + len(trees), total.children + children)
+                if progress is not None:
+                    progress(total)
 
 
 def _checked(age: object) -> timedelta:
@@ -70,71 +100,8 @@ def _checked(age: object) -> timedelta:
     return min(age, _LONGEST_AGE)
 
 
-def _longest_rate_period(runtime: Runtime) -> timedelta:
-    """DBOS keeps to a queue's rate by counting its workflows of the last period, so those have to stay."""
-    queues = [known.agent.queue for known in runtime.known.values()]
-    return timedelta(seconds=max((q.period for q in queues if q and q.max_starts), default=0))
-
-
 async def _in_batches(remove: Callable[[int], Awaitable[int]]) -> int:
     total = 0
     while (count := await remove(_BATCH)) == _BATCH:
         total += count
     return total + count
-
-
-async def _expire_workflows(runtime: Runtime, cutoff: str, limit: int) -> int:
-    def remove() -> int:
-        with dbos_host.workflows(runtime.settings) as store:
-            found = store.list_workflows(
-                **workflow.ours(runtime.tag),
-                status=_FINISHED,
-                end_time=cutoff,
-                completed_before=cutoff,
-                limit=limit,
-            )
-            if found:
-                store.delete_workflows([status.workflow_id for status in found])
-        return len(found)
-
-    return await dbos_host.ask(runtime.settings, remove)
-
-
-async def prune(
-    runtime: Runtime,
-    older_than: timedelta,
-    dry_run: bool = False,
-    progress: Callable[[Pruned], object] | None = None,
-) -> Pruned:
-    """Delete each root session, with its children and DBOS rows, if all of them finished `older_than` ago.
-
-    A tree with a running or paused session stays, and so does one that wakes meanwhile. `progress` gets the
-    totals after each batch. With `dry_run`, nothing is deleted and the totals say what would be.
-    """
-    age, total, after = _checked(older_than), Pruned(), 0
-    while True:
-        last, roots = await retention.scan_roots(runtime.db, age, after, _SCAN)
-        if last is None:
-            return total
-        after = last
-        for start in range(0, len(roots), _TREES):
-            trees = await retention.prune_trees(
-                runtime.db, roots[start : start + _TREES], age, dry_run=dry_run
-            )
-            await _delete_workflows(runtime, [run for tree in trees for run in tree.runs])
-            children = sum(tree.sessions - 1 for tree in trees)
-            total = Pruned(total.sessions + len(trees), total.children + children)
-            if progress is not None:
-                progress(total)
-
-
-async def _delete_workflows(runtime: Runtime, runs: list[tuple[str, int]]) -> None:
-    """If this fails, the rows are left to expire."""
-    ids = [
-        workflow.workflow_id(runtime.tag, run_id, epoch)
-        for run_id, epochs in runs
-        for epoch in range(1, epochs + 1)
-    ]
-    if ids:
-        removal = dbos_host.ask(runtime.settings, dbos_host.delete_workflows, runtime.settings, ids)
-        await logged("delete old sessions' workflows", removal)

@@ -1,28 +1,23 @@
-"""The runs that this process holds: how many, their workflows' threads, and handing them over."""
-
-from __future__ import annotations
+"""The runs that this process holds: how many it takes, feeding their workflows, and handing them over."""
 
 import asyncio
 import concurrent.futures
 import contextvars
 import time
-from collections import deque
-from collections.abc import Callable, Coroutine, Set
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from helix_dbos.runtime.agents import Known
-from helix_dbos.runtime.engine import workflow
-from helix_dbos.runtime.run.journal import Flusher
-from helix_dbos.runtime.steps.runner import Runner
-from helix_dbos.runtime.tasks import Background, logged, threads
-from helix_dbos.session.model import Session, new_id
+from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.cluster.recent import RecentSessions
+from helix_dbos.runtime.engine.workflow import StepRecord, TakeStep
+from helix_dbos.runtime.engine.workflows import Workflows
+from helix_dbos.runtime.steps.runner import Replica, Runner
+from helix_dbos.runtime.tasks import Background, logged
+from helix_dbos.session.model import Session
 from helix_dbos.store import ownership
 from helix_dbos.store.ownership import Lease
-
-if TYPE_CHECKING:
-    from helix_dbos.runtime.wiring import Runtime
 
 T = TypeVar("T")
 
@@ -36,126 +31,133 @@ class Worker:
     Nor do the runs of an agent with `QueueLimits`: its queue bounds them, and they never crowd out live chat.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.id = new_id()
-        self.flusher = Flusher(runtime.db, self.id)
+    def __init__(
+        self,
+        replica: Replica,
+        agents: Mapping[str, LoadedAgent],
+        workflows: Workflows,
+        recent: RecentSessions,
+    ) -> None:
+        self.id = replica.id
         self.held: dict[Lease, Runner] = {}
-        self.accepting = True
-        self.on_room: Callable[[str], None] = lambda agent: None
-        """Told when a run from an agent's queue has left."""
+        self.started = False
+        self.accepting = False
+        self.backlog = False
+        """Whether runs may be waiting for a slot. A new one then waits behind them."""
+        self.wake = asyncio.Event()
+        """Set when there may be a run to dispatch."""
+        self._replica = replica
+        self._agents = agents
+        self._workflows = workflows
+        self._recent = recent
         self._loop = asyncio.get_running_loop()
-        self._steps = Background()
-        self.free_slots = runtime.settings.max_concurrent_runs
-        self._waiting: deque[tuple[Runner, asyncio.Future[None]]] = deque()
+        self._tasks = Background()
+        self._in_slots: set[Runner] = set()
+        self._driven: set[Runner] = set()
+        self._by_run: dict[tuple[str, str], Runner] = {}
         self._next_report = 0.0
-        self._workflows: set[str] = set()
-        self._agents: dict[tuple[str, str], Runner] = {}
 
-    def reserve(self, lease: Lease, known: Known, *, child: bool) -> Runner | None:
-        """Make room for a run that is about to be committed, or return `None` if it has to queue."""
-        if (
-            known.agent.queue is not None
-            or self.runtime.winding_down
-            or not (child or (self.accepting and self.free_slots))
-        ):
+    @property
+    def free_slots(self) -> int:
+        return self._replica.settings.max_concurrent_runs - len(self._in_slots)
+
+    def reserve(self, lease: Lease, agent: LoadedAgent, *, child: bool) -> Runner | None:
+        """Make room for a run that is about to be committed, or return `None` if it has to wait its turn."""
+        if agent.definition.queue is not None or not self.started or self._replica.winding_down.is_set():
             return None
-        runner = self._hold(lease, known, child)
-        self.take_slot(runner)
+        return (
+            self.hold(lease, agent, child=child) if child or (self.accepting and not self.backlog) else None
+        )
+
+    def hold(self, lease: Lease, agent: LoadedAgent, *, child: bool) -> Runner | None:
+        """Make a run's runner, unless it needs a slot and none is free."""
+        needs_slot = not child and agent.definition.queue is None
+        if needs_slot and not self.free_slots:
+            self.backlog = True
+            return None
+        runner = Runner(self._replica, lease, agent, self._forget)
+        self.held[lease] = self._by_run[lease.session_id, lease.run_id] = runner
+        if needs_slot:
+            self._in_slots.add(runner)
         return runner
 
-    def begin(self, runner: Runner, session: Session) -> None:
-        """Start a reserved run, whose commit has landed. DBOS retries for ever, so nothing waits on it here."""
+    def start(self, runner: Runner, *, child: bool, session: Session | None = None) -> None:
+        """Give a runner its workflow. Without the `session` of a commit made here, it claims the run first."""
         if not runner.gone:
-            runner.attach(session)
+            if session is not None:
+                runner.attach(session)
             runner.idle_since = time.monotonic()
-            self.start_workflow(runner.lease, session.agent, child=session.parent is not None)
-
-    def start_workflow(self, lease: Lease, agent: str, *, child: bool) -> None:
-        name = workflow.workflow_id(self.runtime.tag, lease.run_id, lease.epoch)
-        self._workflows.add(name)
-
-        def run() -> None:
-            try:
-                contextvars.Context().run(workflow.run_here, self.runtime.tag, lease, agent, child)
-            finally:
-                self._workflows.discard(name)
-
-        threads.start(run)
-
-    def _hold(self, lease: Lease, known: Known, child: bool) -> Runner:
-        runner = Runner(self, lease, known, needs_slot=not child and known.agent.queue is None)
-        self.held[lease] = self._agents[lease.session_id, lease.run_id] = runner
-        return runner
+            self._workflows.start_here(runner.lease, runner.agent.name, child=child)
 
     def agent_running(self, session_id: str, run_id: str) -> str | None:
         """The agent of a run, if this process is in the middle of it."""
-        runner = self._agents.get((session_id, run_id))
-        return runner.agent if runner is not None and runner.running else None
+        runner = self._by_run.get((session_id, run_id))
+        return runner.agent.name if runner is not None and runner.running else None
 
-    def take_slot(self, runner: Runner) -> bool:
-        """Whether a run may go ahead now."""
-        if runner.needs_slot and not runner.has_slot and self.free_slots:
-            self.free_slots -= 1
-            runner.has_slot = True
-        return runner.has_slot or not runner.needs_slot
-
-    async def wait_for_slot(self, runner: Runner) -> None:
-        turn = self._loop.create_future()
-        self._waiting.append((runner, turn))
-        await turn
-
-    def drop(self, runner: Runner, *, finished: bool) -> None:
-        """Forget a run. If it is unfinished and still ours, the next check releases it."""
+    def _forget(self, runner: Runner, ended: Session | None) -> None:
+        """If the run has not ended and is still ours, the next check releases it."""
         del self.held[runner.lease]
-        if self._agents.get(key := (runner.lease.session_id, runner.lease.run_id)) is runner:
-            del self._agents[key]
-        self.free_slots += runner.has_slot
-        while self._waiting and self.free_slots:
-            waiter, turn = self._waiting.popleft()
-            if not turn.done() and not waiter.gone:
-                self.take_slot(waiter)
-                turn.set_result(None)
-        if not finished:
-            self.runtime.wake_worker()
+        if self._by_run.get(key := (runner.lease.session_id, runner.lease.run_id)) is runner:
+            del self._by_run[key]
+        self._in_slots.discard(runner)
+        if ended is not None and ended.status == "completed":
+            self._recent.put(ended)
+        if ended is None or self.backlog:
+            self.wake.set()
 
-    def fitness(self, lease: Lease, agent: str) -> tuple[bool, bool]:
-        return lease in self.held, self.accepting and agent in self.runtime.known
+    def holds(self, lease: Lease) -> bool:
+        return lease in self.held
 
-    def drive(
-        self, lease: Lease, agent: str, child: bool, step: Callable[[Callable[[], bool]], bool]
-    ) -> None:
-        """The workflow's body, on its thread."""
+    def can_take(self, agent: str) -> bool:
+        return self.accepting and agent in self._agents
+
+    @contextmanager
+    def steps(self, lease: Lease, agent: str, child: bool) -> Iterator[Iterator[TakeStep]]:
+        """See `Driver`. This runs on the workflow's thread."""
         runner = self.held.get(lease)
         queued = runner is None
-        if runner is None or runner.has_workflow:
-            runner = self._on_loop(partial(self._take_up, lease, agent, child), contextvars.Context())
+        if runner is None or runner in self._driven:
+            runner = self._on_loop(partial(self._take_from_queue, lease, agent, child), contextvars.Context())
         if runner is None:
+            yield iter(())
             return
-        runner.has_workflow = True
+        self._driven.add(runner)
         try:
-            while step(lambda: bool(self._on_loop(partial(self._steps_of, runner, queued), runner.context))):
-                pass
+            yield self._steps_of(runner, queued)
         finally:
+            self._driven.discard(runner)
             with suppress(RuntimeError):  # The loop has closed.
                 if not runner.gone:
                     self._loop.call_soon_threadsafe(runner.abandon)
-                if queued:
-                    self._loop.call_soon_threadsafe(self.on_room, agent)
+                if queued:  # The queue has room once DBOS has recorded the workflow's end, in a moment.
+                    wake_soon = partial(self._loop.call_later, 0.02, self._workflows.wake_queues, [agent])
+                    self._loop.call_soon_threadsafe(wake_soon)
 
-    async def _steps_of(self, runner: Runner, queued: bool) -> bool:
-        """Take a DBOS step's worth. While others stream, runs that end together are reported to DBOS in turn.
+    def _steps_of(self, runner: Runner, queued: bool) -> Iterator[TakeStep]:
+        shut_down = False
+
+        def take() -> StepRecord:
+            nonlocal shut_down
+            record = self._on_loop(partial(self._step, runner, queued), runner.context)
+            shut_down = record is None
+            return record or StepRecord.released(runner.lease)
+
+        while not (runner.gone or shut_down):
+            yield take
+
+    async def _step(self, runner: Runner, queued: bool) -> StepRecord:
+        """While others stream, runs that end together are reported to DBOS in turn.
 
         Its record of an end costs as much CPU as a hundred tokens, and only a queue waits for it.
         """
-        more = await runner.steps()
-        if not (more or queued) and self.accepting and self.flusher.streaming:
+        record = await runner.step()
+        if runner.gone and not queued and self.accepting and self._replica.flusher.streaming:
             now = self._loop.time()
             self._next_report = min(
                 max(self._next_report + _REPORT_SECONDS, now), now + _LATEST_REPORT_SECONDS
             )
             await asyncio.sleep(self._next_report - now)
-        return more
+        return record
 
     def _on_loop(self, work: Callable[[], Coroutine[Any, Any, T]], context: contextvars.Context) -> T | None:
         """Wait for work on the event loop. `None` if the worker has shut down."""
@@ -166,7 +168,7 @@ class Worker:
 
         try:
             self._loop.call_soon_threadsafe(
-                lambda: self._steps.spawn(work(), context=context).add_done_callback(report)
+                lambda: self._tasks.spawn(work(), context=context).add_done_callback(report)
             )
         except RuntimeError:
             return None
@@ -175,53 +177,44 @@ class Worker:
                 return done.result(timeout=2)
         return None
 
-    async def _take_up(self, lease: Lease, agent: str, child: bool) -> Runner | None:
-        known = self.runtime.known.get(agent)
+    async def _take_from_queue(self, lease: Lease, agent: str, child: bool) -> Runner | None:
         if lease in self.held:
             return None
-        if known is None or not self.accepting:
-            await logged("hand a run back", ownership.release(self.runtime.db, lease, None))
-            return None
-        return self._hold(lease, known, child)
+        if self.can_take(agent) and (runner := self.hold(lease, self._agents[agent], child=child)):
+            return runner
+        await logged("hand a run back", ownership.release(self._replica.db, lease, None))
+        return None
 
     async def check_runs(self) -> None:
         """Set what this process holds against what the database says it owns."""
-        settled = [runner for runner in self.held.values() if runner.settled]
-        owned = await ownership.owned(self.runtime.db, self.id)
-        for runner in settled:
-            if runner.lease not in owned and runner.settled:
+        db = self._replica.db
+        expected = [runner for runner in self.held.values() if runner.expects_to_own]
+        owned = await ownership.owned(db, self.id)
+        for runner in expected:
+            if runner.lease not in owned and runner.expects_to_own:
                 runner.abandon()
-        stalled = time.monotonic() - self.runtime.settings.failover_after
+        stalled = time.monotonic() - self._replica.settings.failover_after
+        for runner in list(self.held.values()):
+            if runner.idle_since is not None and runner.idle_since < stalled:
+                runner.abandon()  # DBOS is backing off, or stuck on a dead connection. A new workflow will not be.
         for lease, stop in owned.items():
             if (held := self.held.get(lease)) is None:
-                await ownership.release(self.runtime.db, lease, self.id, blameless=not self.accepting)
-            elif held.idle_since is not None and held.idle_since < stalled:
-                held.abandon()  # DBOS is backing off, or stuck on a dead connection. A new workflow will not be.
+                await ownership.release(db, lease, self.id, blameless=not self.accepting)
             elif stop is not None:
                 held.request_stop(stop)
-
-    async def wait_for_workflows(self, names: Set[str] | None, seconds: float) -> None:
-        """Give DBOS time to record the ends of workflows that were started here: some, or all."""
-        deadline = self._loop.time() + seconds
-        while (
-            self._workflows if names is None else names & self._workflows.copy()
-        ) and self._loop.time() < deadline:
-            await asyncio.sleep(0.005)
 
     async def drain(self, seconds: float) -> None:
         """Let runs go on for half the time, then let each finish its step, then give up what is left."""
         self.accepting = False
-        for runner, _ in list(self._waiting):
-            runner.abandon()
         try:
             await self._wait_until_empty(seconds / 2)
-            self.runtime.winding_down = True
+            self._replica.winding_down.set()
             await self._wait_until_empty(seconds / 2)
         finally:
-            self.runtime.winding_down = True
+            self._replica.winding_down.set()
             for runner in list(self.held.values()):
                 runner.abandon()
-        await self._steps.close(patience=0.5)
+        await self._tasks.close(patience=0.5)
 
     async def _wait_until_empty(self, seconds: float) -> None:
         deadline = self._loop.time() + seconds

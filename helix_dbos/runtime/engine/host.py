@@ -1,30 +1,27 @@
 """DBOS's lifecycle. It is one per process: the first worker launches it, unless the host already has."""
 
 import asyncio
-import contextvars
+import concurrent.futures
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 # No public name tells whether DBOS is launched or what it listens to, or stops its queues ahead of the rest.
 import dbos._dbos as dbos_internals
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer
-from sqlalchemy.exc import DBAPIError
 
-from helix_dbos.errors import SetupError, TransportError, describe
+from helix_dbos.errors import SetupError, describe
 from helix_dbos.limits import QueueLimits
 from helix_dbos.runtime.engine import workflow
 from helix_dbos.runtime.engine.connections import DbosEngine
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import in_thread
 
-T = TypeVar("T")
-
-APPLICATION_VERSION = "helix-1"
+APPLICATION_VERSION = "helix-2"
 """Pinned: DBOS's default is a hash of the source, and only a matching process would take a queued run."""
 
 
@@ -57,10 +54,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def queue_name(tag: str, agent: str) -> str:
-    return f"helix.{tag}.{agent}"
-
-
 def _launched() -> Any:
     instance = dbos_internals._dbos_global_instance
     return instance if instance is not None and instance._launched else None
@@ -73,7 +66,7 @@ def awaits_launch() -> bool:
         return instance is not None and not (instance._launched and instance._background_threads)
 
 
-def attach(settings: Settings, queues: Mapping[str, QueueLimits | None]) -> str:
+def attach(settings: Settings, queues: Mapping[str, QueueLimits]) -> str:
     """Launch DBOS or join the one that runs, serve these queues, and return its application version. Blocks."""
     with _process.changed:
         _process.changed.wait_for(lambda: not _process.closing)
@@ -82,7 +75,7 @@ def attach(settings: Settings, queues: Mapping[str, QueueLimits | None]) -> str:
         _process.workers += 1
     try:
         for name, limits in queues.items():
-            _serve(name, limits or QueueLimits(), settings.max_concurrent_runs)
+            _serve(name, limits, settings.max_concurrent_runs)
     except Exception as error:
         detach()
         raise SetupError(f"DBOS could not register the agents' queues: {describe(error)}") from error
@@ -153,17 +146,8 @@ def _destroy() -> None:
         engine.close(DBOS.destroy if ours and ours is dbos_internals._dbos_global_instance else lambda: None)
 
 
-async def ask(settings: Settings, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Make a blocking call to DBOS, outside any workflow. It retries for ever, so the wait is bounded here."""
-    try:
-        async with asyncio.timeout(settings.database_timeout):
-            return await in_thread(contextvars.Context().run, call, *args, **kwargs)
-    except (TimeoutError, DBAPIError) as error:
-        raise TransportError("DBOS could not reach its database.") from error
-
-
 @contextmanager
-def workflows(settings: Settings) -> Iterator[Any]:
+def workflow_store(settings: Settings) -> Iterator[Any]:
     """Something with DBOS's `list_workflows` and `delete_workflows`, also in a process with no worker. Blocks."""
     if _launched() is not None and (settings.worker or _process.ours is None):
         yield DBOS
@@ -180,7 +164,11 @@ def workflows(settings: Settings) -> Iterator[Any]:
         engine.close()
 
 
-def delete_workflows(settings: Settings, ids: Sequence[str]) -> None:
-    with workflows(settings) as store:
-        for start in range(0, len(ids), 500):
-            store.delete_workflows(list(ids[start : start + 500]))
+async def leave(seconds: float) -> None:
+    """`detach` from an event loop, waiting at most so long, and leave that loop usable."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(in_thread(detach), seconds)
+    # A host's async workflow makes DBOS put its own executor on the loop, and that one is now shut down.
+    loop: Any = asyncio.get_running_loop()
+    if type(getattr(loop, "_default_executor", None)).__module__.startswith("dbos"):
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(thread_name_prefix="asyncio"))

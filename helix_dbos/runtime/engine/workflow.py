@@ -1,93 +1,114 @@
-"""The DBOS workflow and its steps. Their shape does not depend on users' agents, so no deploy breaks a replay.
+"""The functions that DBOS knows: a run's workflow, an agent step, and an entry.
 
-The workflow is a sync function that hands each step to its worker's event loop. That takes half the thread
-hops of an async one, and leaves the host loop's default executor alone.
+Their shape does not depend on users' agents, so no deploy breaks a replay. The workflow is a sync function that
+hands each step to its worker's event loop. That takes half the thread hops of an async one, and leaves the host
+loop's default executor alone.
 """
 
-import hashlib
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, TypeAlias
 
-from dbos import DBOS, SetWorkflowID, WorkflowSerializationFormat
-from dbos import error as dbos_errors
+from dbos import DBOS, WorkflowSerializationFormat
+from dbos._context import assert_current_dbos_context  # The number of the step to come has no public name.
 
+from helix_dbos.errors import HelixError
 from helix_dbos.runtime.tasks import logger
+from helix_dbos.session.ids import digest
 from helix_dbos.store.ownership import Lease
 from helix_dbos.values.json import JsonObject
 
 WORKFLOW = "helix.run"
 
 
+class StepRecord(NamedTuple):
+    """What DBOS keeps of a step. It is there for people and tools to read: recovery goes by our own tables."""
+
+    session: str
+    step: int | None
+    """The number of the session's latest reply, or `None` if the run could not be taken up."""
+    checkpoint: str | None
+    """The last checkpoint that the step committed, if it committed any."""
+    status: str
+    """The run's status after the step, or `released` if another workflow has to go on with it."""
+
+    @staticmethod
+    def released(lease: Lease) -> "StepRecord":
+        return StepRecord(lease.session_id, None, None, "released")
+
+
+TakeStep: TypeAlias = Callable[[], StepRecord]
+
+
 class Driver(Protocol):
     """A worker, as a workflow's thread sees it."""
 
-    def fitness(self, lease: Lease, agent: str) -> tuple[bool, bool]:
-        """Whether it already holds the run, and whether it could take it."""
-        ...
+    def holds(self, lease: Lease) -> bool: ...
 
-    def drive(
-        self, lease: Lease, agent: str, child: bool, step: Callable[[Callable[[], bool]], bool]
-    ) -> None:
-        """Take the run up, and pass each of its steps through `step` until that returns false."""
+    def can_take(self, agent: str) -> bool: ...
+
+    def steps(self, lease: Lease, agent: str, child: bool) -> AbstractContextManager[Iterator[TakeStep]]:
+        """Take a run up, and give a function for each step that it needs. Leaving lets go of the run."""
+        ...
 
 
 drivers: dict[str, list[Driver]] = {}
 """This process's workers, by their store's tag. DBOS is one per process, and may serve several."""
 
 
-def store_tag(identity: str) -> str:
-    return hashlib.sha256(identity.encode()).hexdigest()[:8]
-
-
-def workflow_id(tag: str, run_id: str, epoch: int) -> str:
-    return f"helix.{tag}.{run_id}.{epoch}"
-
-
-def ours(tag: str) -> dict[str, Any]:
-    """Keywords under which `list_workflows` finds one store's workflows, and never a host's."""
-    return {
-        "name": WORKFLOW,
-        "workflow_id_prefix": f"helix.{tag}.",
-        "load_input": False,
-        "load_output": False,
-    }
-
-
-def run_and_epoch(workflow: str) -> tuple[str, int]:
-    run_id, epoch = workflow.split(".")[2:]
-    return run_id, int(epoch)
-
-
-@DBOS.step(name="helix.step")
-def _step(take: Callable[[], bool]) -> bool:
-    return take()
-
-
 @DBOS.workflow(name=WORKFLOW, serialization_type=WorkflowSerializationFormat.PORTABLE)
 def run_workflow(tag: str, session_id: str, run_id: str, epoch: int, agent: str, child: bool) -> None:
     """Step a run until it ends. If this process cannot, the sweep finds the run and dispatches it anew."""
     lease = Lease(session_id, run_id, epoch)
-    if driver := max(drivers.get(tag, ()), key=lambda driver: driver.fitness(lease, agent), default=None):
-        driver.drive(lease, agent, child, _step)
+    if workers := drivers.get(tag):
+        driver = max(workers, key=lambda worker: (worker.holds(lease), worker.can_take(agent)))
+        with driver.steps(lease, agent, child) as steps:
+            for take in steps:
+                agent_step(take)
 
 
-def arguments(tag: str, lease: Lease, agent: str, child: bool) -> tuple[str, str, str, int, str, bool]:
-    return tag, lease.session_id, lease.run_id, lease.epoch, agent, child
+@DBOS.step(name="helix.step")
+def agent_step(take: TakeStep) -> JsonObject:
+    """One reply of the model, and its tools. DBOS records which step that was, and what it committed."""
+    return take()._asdict()
 
 
-def run_here(tag: str, lease: Lease, agent: str, child: bool) -> None:
-    """Run a workflow to its end on this thread, without a queue."""
+@DBOS.step(name="helix.entry")
+async def _entry(open_run: Callable[[], Awaitable[JsonObject]], checkpointed: bool) -> JsonObject:
+    """A refusal is recorded as JSON, since the host's serializer may not be able to rebuild our errors."""
     try:
-        with SetWorkflowID(workflow_id(tag, lease.run_id, lease.epoch)):
-            run_workflow(*arguments(tag, lease, agent, child))
-    except (Exception, dbos_errors.DBOSBaseException) as error:
-        # A takeover, a delete or a shutdown. Our tables hold the run's outcome, so none of them fails it.
-        logger.debug("The workflow of run %s ended early: %r", lease.run_id, error)
+        return await open_run()
+    except HelixError as error:
+        if not checkpointed:
+            raise
+        return {"error": error.to_json()}
+
+
+async def entry(open_run: Callable[[], Awaitable[JsonObject]]) -> JsonObject:
+    """Do something that may open a run. In the body of a host's workflow, DBOS checkpoints its outcome."""
+    record = await _entry(open_run, _in_host_workflow())
+    if "error" in record:
+        raise HelixError.from_json(record["error"])
+    return record
+
+
+def _in_host_workflow() -> bool:
+    return DBOS.workflow_id is not None and DBOS.step_id is None
+
+
+def next_step_key() -> str | None:
+    """In the body of a host's workflow, a key for its next step that is the same each time it is replayed.
+
+    The host may crash after our commit and before DBOS records the step, so an entry must be safe to repeat.
+    """
+    if not _in_host_workflow():
+        return None
+    return digest([DBOS.workflow_id, assert_current_dbos_context().function_id])
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """DBOS logs an error when a queued workflow ends early. For ours that is routine, as in `run_here`."""
+    """DBOS logs an error when a queued workflow ends early. For ours that is routine."""
     if record.exc_info and (DBOS.workflow_id or "").startswith("helix."):
         logger.debug("Workflow %s ended early: %r", DBOS.workflow_id, record.exc_info[1])
         return False
@@ -95,20 +116,3 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("dbos").addFilter(_is_news)
-
-
-def place_in_host_workflow() -> tuple[str, int | None] | None:
-    """The workflow and step number at which the caller stands, if it is in the body of a host's workflow."""
-    if DBOS.workflow_id is None or DBOS.step_id is not None:
-        return None
-    from dbos._context import (
-        assert_current_dbos_context,  # The number of the step to come has no public name.
-    )
-
-    return DBOS.workflow_id, assert_current_dbos_context().function_id
-
-
-@DBOS.step(name="helix.entry")
-async def entry_step(enter: Callable[[], Awaitable[JsonObject]]) -> JsonObject:
-    """Checkpoint an entry in a host's workflow. It returns tagged JSON, never an exception."""
-    return await enter()

@@ -1,49 +1,56 @@
 """A call that a child answers. The parent copies the child's stream into its own, and lifts its questions."""
 
 import asyncio
-import hashlib
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from helix_dbos.context import CallContext
 from helix_dbos.errors import CommitStoppedError, HelixError
-from helix_dbos.messages import SYNTHETIC, ToolCall
+from helix_dbos.messages import SYNTHETIC
 from helix_dbos.results import PendingCall, RunResult
-from helix_dbos.runtime.calls.recorder import Recorder
-from helix_dbos.runtime.features.local_child import link_to, stop_child, too_deep
-from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.session import outcomes as rows
+from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor, Waiting
+from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.features.children import LocalLink, check_parent_goes_on, too_deep
+from helix_dbos.runtime.features.remote_stops import RemoteStops
+from helix_dbos.runtime.run.scope import RunFailure
+from helix_dbos.runtime.service import Service
+from helix_dbos.session import outcomes, stream
+from helix_dbos.session.effects.children import ChildStop
+from helix_dbos.session.ids import lifted_id
 from helix_dbos.session.model import Question
 from helix_dbos.session.outcomes import Outcome
-from helix_dbos.session.planners.closing import child_id
-from helix_dbos.session.planners.completion import usage_overrun
-from helix_dbos.store.stream_log import Line, line
-from helix_dbos.tools import Delegate
+from helix_dbos.session.stream import Child, NewChunk
+from helix_dbos.tools import Delegate, Tool
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.child import ChildLink, RemoteDelegate
 from helix_dbos.wire.frames import ChunkFrame, Truncated
 
 _ANNOUNCED_BY_THE_ROOT = ("tool_approval_request", "client_tool_request")
-_STOP_SECONDS = 1
 
 
-class _ParentFailed(Exception):
-    def __init__(self, error: HelixError) -> None:
-        self.error = error
+class SubAgentExecutor(ToolExecutor[Delegate]):
+    def __init__(self, service: Service, remote_stops: RemoteStops) -> None:
+        self._service = service
+        self._remote_stops = remote_stops
+
+    def handles(self, tool: Tool) -> bool:
+        return isinstance(tool, Delegate)
+
+    def is_under_way(self, call: OpenCall) -> bool:
+        return call.earlier_starts > 0
+
+    async def run(self, call: OpenCall, tool: Delegate, arguments: Any) -> Result:
+        scope = call.scope
+        child = Child(scope.session.child_id(call.call), tool.agent_name)
+        if isinstance(tool, RemoteDelegate):
+            context = scope.call_context(CallContext, call.info)
+            link = tool.link(child.session_id, context, depth=scope.session.depth + 1)
+            return await _Delegation(call, tool, child, link, self._remote_stops).run()
+        return await _Delegation(call, tool, child, LocalLink(self._service, scope, child), None).run()
 
 
-def lifted_id(call_id: str, child_call_id: str) -> str:
-    """What a child's call is named in its parent. A model's own ids have no dot, so none can collide."""
-    name = f"{call_id}.{child_call_id}"
-    return (
-        name
-        if len(name) <= 200 and name.isascii() and name.isprintable()
-        else (f"{call_id}.{hashlib.sha256(child_call_id.encode()).hexdigest()[:32]}")
-    )
-
-
-def copied(frame: ChunkFrame, call_id: str, parent_id: str) -> Line | None:
+def _copied(frame: ChunkFrame, call_id: str, parent_id: str) -> NewChunk | None:
     """A child's chunk as its parent's stream carries it, if it does."""
     body = dict(frame.chunk)
     if body["type"] in _ANNOUNCED_BY_THE_ROOT or body.get("agentId", parent_id) == parent_id:
@@ -52,61 +59,64 @@ def copied(frame: ChunkFrame, call_id: str, parent_id: str) -> Line | None:
         body.pop(position, None)  # The parent's stream has its own numbers.
     if "toolCallId" in body:
         body["toolCallId"] = lifted_id(call_id, str(body["toolCallId"]))
-    return Line(body | {"parentToolCallId": call_id}, (call_id, frame.sequence))
+    return NewChunk(body | {"parentToolCallId": call_id}, (call_id, frame.sequence))
 
 
-class Delegation:
-    """Starts the child or attaches to it again, and follows it until it ends or needs an answer."""
+class _Delegation:
+    """Starts the child or attaches to it again, and follows it until it ends or needs an answer.
+
+    `remote_stops` is `None` for a child in this database.
+    """
 
     def __init__(
-        self, scope: Scope, recorder: Recorder, context: CallContext, call: ToolCall, tool: Delegate
+        self, call: OpenCall, tool: Delegate, child: Child, link: ChildLink, remote_stops: RemoteStops | None
     ) -> None:
-        self._scope = scope
-        self._recorder = recorder
-        self._context = context
-        self._call = call
+        self._open_call = call
+        self._scope = call.scope
+        self._call = call.call
         self._tool = tool
-        self._child = child_id(scope.session, call.tool_call_id)
-        self._latest: dict[str, JsonObject] = {self._child: {"agentType": tool.agent_name}}
+        self._child = child
+        self._link = link
+        self._remote_stops = remote_stops
+        self._latest: dict[str, JsonObject] = {child.session_id: {"agentType": child.agent}}
         """The last chunk copied from each agent beneath this call."""
 
-    async def run(self) -> Outcome | list[Question]:
-        scope, call = self._scope, self._call
-        if not self._recorder.starts(call):
-            if refusal := too_deep(scope.runtime, scope.session):
-                return rows.raised(call, refusal)
-            await self._recorder.mark(call, [self._once("start")])
+    async def run(self) -> Result:
+        if not self._open_call.earlier_starts:
+            if refusal := too_deep(self._scope):
+                return Finished(outcomes.raised(self._call, refusal))
+            await self._open_call.mark([self._start_chunk()])
         try:
-            found = await self._attend()
+            result = await self._attend()
         except BaseException:  # The run is ending. If it is only changing hands, its journal is closed.
             self._announce_end(success=False)
             raise
-        if isinstance(found, Outcome):
-            self._announce_end(success=not found.failed)
-        return found
+        if isinstance(result, Finished):
+            self._announce_end(success=not result.outcome.failed)
+        return result
 
-    def _link(self) -> ChildLink:
-        return link_to(self._scope.runtime, self._scope.session, self._tool, self._context)
-
-    async def _attend(self) -> Outcome | list[Question]:
+    async def _attend(self) -> Result:
         clock = asyncio.timeout(self._tool.timeout)
         try:
-            async with aclosing(self._link()) as link, clock:
-                result = await self._follow(link)
+            async with aclosing(self._link), clock:
+                result = await self._follow()
+            if result.status in ("failed", "interrupted"):
+                await check_parent_goes_on(self._scope)
             return self._meaning(result)
-        except _ParentFailed as failure:
-            raise failure.error from None
         except CommitStoppedError:
             raise
         except HelixError as error:
-            outcome = rows.raised(self._call, error)
+            outcome = outcomes.raised(self._call, error)
         except TimeoutError:
             if not clock.expired():
                 raise
             outcome = self._timed_out()
         # Nobody will read what the child does from here on.
-        await asyncio.wait([stop_child(self._scope.runtime, self._link(), abort=True)], timeout=_STOP_SECONDS)
-        return outcome
+        if self._remote_stops is None:
+            await self._link.stop(abort=True)
+        else:
+            await self._remote_stops.add(ChildStop.of(self._scope.session, self._call, abort=True))
+        return Finished(outcome)
 
     def _timed_out(self) -> Outcome:
         text = (
@@ -115,44 +125,46 @@ class Delegation:
         )
         error = HelixError(text, code="framework_sub_agent_timeout")
         metadata: JsonObject = {SYNTHETIC: {"kind": "timeout"}, "errorDetail": error.detail}
-        return rows.failed(self._call, text, error, **metadata)
+        return outcomes.failed(self._call, text, error, **metadata)
 
-    async def _follow(self, link: ChildLink) -> RunResult:
-        session, call_id = self._scope.session, self._call.tool_call_id
+    async def _follow(self) -> RunResult:
+        link, session, call_id = self._link, self._scope.session, self._call.tool_call_id
         cursor = session.progress.cursors.get(call_id, 0)
         asked = [
             question for question in session.questions.values() if question.via and question.via[0] == call_id
         ]
         if not self._announced("start"):  # A retry has taken the chunk back.
             try:
-                cursor = await self._revive(link, cursor)
+                cursor = await self._revive(cursor)
             finally:
-                self._scope.journal.push(self._once("start"))
+                self._scope.journal.push(self._start_chunk())
         if not cursor and not asked:  # Otherwise it is known to have begun, and a missing one has vanished.
             await link.start(self._call.arguments["message"])
         for _ in range(2):  # A child that was retried can take its answers only once it has asked again.
             for question in asked:
                 if question.via and question.answer:
                     await link.answer(question.via[1], question.kind, question.answer)
-            cursor = await self._copy_stream(link, cursor)
+            cursor = await self._copy_stream(cursor)
             result = await link.result()
             if not self._answered_among(result.pending):
                 break
         return result
 
-    async def _revive(self, link: ChildLink, cursor: int) -> int:
+    async def _revive(self, cursor: int) -> int:
         """Retry a child that the parent's failure aborted, and return where its new run's chunks begin."""
-        if stopping := self._scope.runtime.child_stops.get(self._child):
-            await asyncio.wait([stopping])  # Arriving late, it would end the new run.
-        if await link.was_aborted():
-            cursor = await self._copy_stream(link, cursor, only="reply_committed")  # Those carry its usage.
-            await link.retry()
+        if self._remote_stops is not None:
+            await self._remote_stops.withdraw(
+                self._child.session_id
+            )  # Arriving late, it would end the new run.
+        if await self._link.was_aborted():
+            cursor = await self._copy_stream(cursor, only="reply_committed")  # Those carry its usage.
+            await self._link.retry()
         return cursor
 
-    async def _copy_stream(self, link: ChildLink, cursor: int, *, only: str | None = None) -> int:
+    async def _copy_stream(self, cursor: int, *, only: str | None = None) -> int:
         """Copy the chunks up to the end of the child's run, going past any that expired. Returns the last sequence."""
         while True:
-            async with aclosing(link.frames(cursor)) as frames:
+            async with aclosing(self._link.frames(cursor)) as frames:
                 async for frame in frames:
                     if isinstance(frame, Truncated) and frame.floor > cursor:
                         cursor = frame.floor
@@ -166,32 +178,29 @@ class Delegation:
 
     def _copy(self, frame: ChunkFrame) -> None:
         scope = self._scope
-        if item := copied(frame, self._call.tool_call_id, scope.session.id):
+        if item := _copied(frame, self._call.tool_call_id, scope.session.id):
             scope.journal.push(item)
             self._latest[item.body["agentId"]] = item.body
-            if overrun := usage_overrun(scope.agent.usage_limits, scope.journal.usage):
-                raise _ParentFailed(overrun)
+            if overrun := scope.overrun():
+                raise RunFailure(overrun)
 
     def _answered_among(self, pending: list[PendingCall]) -> list[Question]:
         questions, call_id = self._scope.session.questions, self._call.tool_call_id
         asked = (questions.get(lifted_id(call_id, call.tool_call_id)) for call in pending)
         return [question for question in asked if question and question.answer]
 
-    def _meaning(self, result: RunResult) -> Outcome | list[Question]:
-        call, name = self._call, self._tool.agent_name
+    def _meaning(self, result: RunResult) -> Result:
         if result.status == "completed":
-            return rows.succeeded(call, result.text if result.output is None else result.output)
-        if result.error is not None:
-            return rows.raised(call, result.error)
+            return Finished(
+                outcomes.succeeded(self._call, result.text if result.output is None else result.output)
+            )
         if result.status == "paused" and result.pending:
-            return self._questions(result.pending)
-        return rows.raised(
-            call,
-            HelixError(
-                f"Sub-agent '{name}' was interrupted before it finished.",
-                code="framework_sub_agent_interrupted",
-            ),
+            return Waiting(self._questions(result.pending))
+        error = result.error or HelixError(
+            f"Sub-agent '{self._child.agent}' was interrupted before it finished.",
+            code="framework_sub_agent_interrupted",
         )
+        return Finished(outcomes.raised(self._call, error))
 
     def _questions(self, pending: list[PendingCall]) -> list[Question]:
         if stuck := self._answered_among(pending):  # Asking again could go on for ever.
@@ -210,7 +219,7 @@ class Delegation:
             arguments=pending.arguments,
             created_at=pending.created_at,
             expires_at=pending.expires_at,
-            own_clock=not isinstance(self._tool, RemoteDelegate),
+            own_clock=self._remote_stops is None,
             result_schema=pending.result_schema,
             via=(call_id, pending.tool_call_id),
         )
@@ -220,18 +229,24 @@ class Delegation:
         journal, call_id = self._scope.journal, self._call.tool_call_id
         progress = journal.progress
         for agent_id in self._latest.keys() & progress.unfinished.keys():
-            step = self._latest[agent_id].get("step", 0)
-            whose = {"agentId": agent_id, "agentType": self._latest[agent_id].get("agentType", "")}
-            journal.push(line("rewound", step, atStep=step, parentToolCallId=call_id, **whose))
+            latest = self._latest[agent_id]
+            step, agent_type = latest.get("step", 0), latest.get("agentType", "")
+            journal.push(stream.child_reply_rewound(step, call_id, agent_id, agent_type))
         if not self._announced("end"):
-            journal.push(self._once("end", success=success))
+            journal.push(
+                self._once(
+                    "end", stream.subagent_end(progress.step, self._call, self._child, success=success)
+                )
+            )
 
-    def _once(self, edge: Literal["start", "end"], **fields: object) -> Line:
+    def _start_chunk(self) -> NewChunk:
+        return self._once(
+            "start", stream.subagent_start(self._scope.session.progress.step, self._call, self._child)
+        )
+
+    def _once(self, edge: Literal["start", "end"], chunk: NewChunk) -> NewChunk:
         """The chunk moves a cursor of its own, which tells a successor that it has been stored."""
-        named = {"toolCallId": self._call.tool_call_id, "toolName": self._call.tool_name}
-        child = {"subSessionId": self._child, "subAgentType": self._tool.agent_name}
-        chunk = line(f"subagent_{edge}", self._scope.session.progress.step, **named, **child, **fields)
-        return replace(chunk, source=(lifted_id(self._call.tool_call_id, edge), 1))
+        return replace(chunk, cursor=(lifted_id(self._call.tool_call_id, edge), 1))
 
     def _announced(self, edge: Literal["start", "end"]) -> bool:
         return lifted_id(self._call.tool_call_id, edge) in self._scope.journal.progress.cursors

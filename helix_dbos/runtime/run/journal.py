@@ -1,92 +1,24 @@
 """A run's one writer. It orders commits, staging and chunks, and keeps trying through an outage."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
-from helix_dbos.errors import (
-    CommitNotAppliedError,
-    CommitOutcomeUnknownError,
-    HelixError,
-    RunSupersededError,
-    TransportError,
-)
+from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError, RunSupersededError
 from helix_dbos.limits import StoreLimits
 from helix_dbos.runtime.streams.feed import Feed
-from helix_dbos.runtime.tasks import logger, through_outages, uninterrupted, wait_for_event
-from helix_dbos.session.commits import Commit, Ending
-from helix_dbos.session.model import Progress, Session, Staged
-from helix_dbos.store import stream_log
+from helix_dbos.runtime.streams.flusher import Flusher
+from helix_dbos.runtime.tasks import through_outages, uninterrupted
+from helix_dbos.session.commits import Commit
+from helix_dbos.session.model import Progress, Session, StagedCall
+from helix_dbos.session.stream import Batch, NewChunk, number
 from helix_dbos.store.database import Database, Executor
 from helix_dbos.store.sending import Write, send, settle
-from helix_dbos.store.stream_log import Batch, Line
-from helix_dbos.store.writes import bind_commit, bind_stage
+from helix_dbos.store.writes import encode_commit, encode_staging
+from helix_dbos.values.json import Json, JsonObject
 
-_FLUSH_SECONDS = 0.025
-_SECONDS_PER_RUN = 0.0002
-_LONGEST_FLUSH_SECONDS = 0.1
 _MAX_REFUSALS = 8
-
-
-class Flusher:
-    """Stores all runs' buffered chunks together: the first at once, then a batch every 25 ms.
-
-    Each run in a batch costs a row and a socket write, however few its tokens. So with very many runs the
-    batches come less often, which keeps the event loop and the database from saturating.
-
-    It has a connection of its own, so that tokens never queue behind a burst of commits.
-    """
-
-    def __init__(self, db: Database, owner: str) -> None:
-        self._db = Database(db.conninfo, db.schema, size=1, timeout=db.timeout)
-        self._owner = owner
-        self._dirty: set[Journal] = set()
-        self._wake = asyncio.Event()
-        self.streaming = False
-        """Whether a flush is under way, or the pause after one."""
-
-    def add(self, journal: "Journal") -> None:
-        self._dirty.add(journal)
-        self._wake.set()
-
-    async def run(self) -> None:
-        await self._db.open()
-        try:
-            await self._keep_flushing()
-        finally:
-            await self._db.close()
-
-    async def _keep_flushing(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            await wait_for_event(self._wake, None)
-            began = loop.time()
-            self._dirty = {journal for journal in self._dirty if journal.buffering}
-            # A run's own write carries its chunks, but may be queueing. They join a flush that is due anyway.
-            if any(not journal.busy for journal in self._dirty):
-                journals = [journal for journal in self._dirty if journal.flushable]
-                self._dirty.difference_update(journals)
-                self.streaming = True
-                await self._flush(journals)
-                interval = min(max(_FLUSH_SECONDS, len(journals) * _SECONDS_PER_RUN), _LONGEST_FLUSH_SECONDS)
-                await asyncio.sleep(max(interval - (loop.time() - began), 0))
-                self.streaming = False
-
-    async def _flush(self, journals: list["Journal"]) -> None:
-        taken = [journal.to_flush() for journal in journals]
-        stored: set[int] = set()
-        try:
-            batches = [(journal.session, batch) for journal, (batch, _) in zip(journals, taken, strict=True)]
-            stored = await stream_log.flush(self._db, self._owner, batches)
-        except HelixError as error:  # The chunks stay buffered, and each run's next commit carries them.
-            logger.log(logging.INFO if isinstance(error, TransportError) else logging.WARNING, "%s", error)
-            await asyncio.sleep(0.25)
-        for journal, (batch, upto) in zip(journals, taken, strict=True):
-            if journal.session.key in stored:
-                journal.flushed(batch, upto)
-            else:
-                self.add(journal)
 
 
 class Journal:
@@ -98,17 +30,18 @@ class Journal:
         self.session = session
         self.usage = session.progress.usage
         """The run's usage, counting chunks that are still buffered."""
-        self.ending: Ending | None = None
+        self.last_commit: Commit | None = None
         self._db = db
         self._limits = limits
         self._flusher = flusher
         self._feed = feed
         self._run_id = session.run_id
-        self._buffer: list[Line] = []
-        self._written = 0  # How many lines have left the buffer.
+        self._buffer: list[NewChunk] = []
+        self._written = 0  # How many chunks have left the buffer.
         self._carried = 0  # How many will have, once the latest write has landed.
         self._lock = asyncio.Lock()
         self._writes: set[asyncio.Task[None]] = set()
+        self._to_remember: JsonObject = {}
         self._closed = False
 
     @property
@@ -132,11 +65,11 @@ class Journal:
         """While a write is under way, the sequences after the buffered chunks that it carries are spoken for."""
         return self._carried if self._writes else self._written + len(self._buffer)
 
-    def push(self, line: Line) -> None:
+    def push(self, chunk: NewChunk) -> None:
         """Buffer a chunk. Readers see it once it is durable."""
         if self.open:
-            self._buffer.append(line)
-            if used := stream_log.usage_in(line.body):
+            self._buffer.append(chunk)
+            if used := chunk.usage:
                 self.usage += used
             self._flusher.add(self)
 
@@ -148,15 +81,15 @@ class Journal:
     @property
     def progress(self) -> Progress:
         """The session's, counting chunks that are still buffered."""
-        return stream_log.number(self.session, self._buffer).progress
+        return number(self.session, self._buffer).progress
 
     def to_flush(self) -> tuple[Batch, int]:
         upto = self._flushable_upto
-        return stream_log.number(self.session, self._buffer[: upto - self._written]), upto
+        return number(self.session, self._buffer[: upto - self._written]), upto
 
     def flushed(self, batch: Batch, upto: int) -> None:
         if upto > self._written and self.open:  # Otherwise a commit has overtaken the flush.
-            self.session.head, self.session.progress = batch.last, batch.progress
+            batch.apply(self.session)
             self._stored(batch, upto)
 
     def _stored(self, batch: Batch, upto: int) -> None:
@@ -164,27 +97,44 @@ class Journal:
         self._written = upto
         self._feed.publish(self._run_id, batch.first, batch.lines)
 
+    def remember(self, key: str, value: Json) -> None:
+        """Have the next commit set a feature's own key in `Progress.more`. `None` removes the key."""
+        self._to_remember[key] = value
+
     async def commit(self, commit: Commit) -> None:
         version = self.session.version
+        if self._to_remember:
+            more = self.session.progress.more | self._to_remember
+            kept = {key: value for key, value in more.items() if value is not None}
+            commit = replace(commit, counters={**commit.counters, "more": kept})
         try:
-            await self._write(partial(bind_commit, self.session, commit, self._limits))
+            await self._write(partial(encode_commit, self.session, commit, self._limits))
         finally:
             if self.session.version != version:  # It landed, even if the caller was cancelled meanwhile.
-                self.ending = commit.ending
-                for used in filter(None, (stream_log.usage_in(line.body) for line in commit.lines)):
+                self.last_commit, self._to_remember = commit, {}
+                for used in filter(None, (chunk.usage for chunk in commit.chunks)):
                     self.usage += used
 
     async def stage(
-        self, call_id: str, staged: Staged, lines: Sequence[Line] = (), *, through: Executor | None = None
+        self,
+        call_id: str,
+        staged: StagedCall,
+        chunks: Sequence[NewChunk] = (),
+        *,
+        through: Executor | None = None,
     ) -> None:
         """Stage a mark or a result. `through` is a tool's transaction, which gets a single attempt."""
         await self._write(
-            lambda buffered: bind_stage(self.session, call_id, staged, self._limits, [*buffered, *lines]),
+            lambda buffered: encode_staging(
+                self.session, call_id, staged, self._limits, [*buffered, *chunks]
+            ),
             through,
         )
 
-    async def _write(self, bind: Callable[[Sequence[Line]], Write], through: Executor | None = None) -> None:
-        task = asyncio.get_running_loop().create_task(self._write_in_turn(bind, through))
+    async def _write(
+        self, encode: Callable[[Sequence[NewChunk]], Write], through: Executor | None = None
+    ) -> None:
+        task = asyncio.get_running_loop().create_task(self._write_in_turn(encode, through))
         self._writes.add(task)
         try:
             await uninterrupted(task)
@@ -193,11 +143,13 @@ class Journal:
             if self._buffer:
                 self._flusher.add(self)
 
-    async def _write_in_turn(self, bind: Callable[[Sequence[Line]], Write], through: Executor | None) -> None:
+    async def _write_in_turn(
+        self, encode: Callable[[Sequence[NewChunk]], Write], through: Executor | None
+    ) -> None:
         async with self._lock:
             if not self.open:
                 raise RunSupersededError(f"The run of session '{self.session.id}' has ended here.")
-            write = bind(self._buffer)
+            write = encode(self._buffer)
             self._carried = self._written + len(self._buffer)
             await (self._send_once(write, through) if through else self._send(write))
             self._stored(write.batch, self._carried)

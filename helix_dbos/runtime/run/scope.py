@@ -1,100 +1,95 @@
-"""What the parts of one run share, and the contexts and hook events that they hand to user code."""
+"""What the parts of one run share."""
 
-from __future__ import annotations
-
+import asyncio
 from collections.abc import Callable
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeAlias
 
-from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError, describe
-from helix_dbos.hooks import MessageStored
-from helix_dbos.runtime.agents import Known
+from helix_dbos.limits import Usage
+from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.journal import Journal
+from helix_dbos.runtime.run.stages import CallInfo, Stages
+from helix_dbos.runtime.run.user_code import Context, context_of, copy_json
+from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import call_user, log_for, must_propagate
-from helix_dbos.session.model import Session
-from helix_dbos.values.json import JsonObject, dumps, loads
-from helix_dbos.values.state import StateDraft
-
-if TYPE_CHECKING:
-    from helix_dbos.runtime.wiring import Runtime
-
-Context = TypeVar("Context", bound=RunContext)
+from helix_dbos.session.commits import Commit
+from helix_dbos.store.database import Database
 
 
-def private(value: Any) -> Any:
-    """A copy of stored JSON for user code, which must not be able to change what we hold."""
-    return loads(dumps(value)) if isinstance(value, dict | list) else value
+class RunFailure(Exception):
+    """Fails the run with `error`, and keeps that from being taken for a fault of one call, or of our own writes.
 
+    With `drop_writes`, the error is why the open step's state writes cannot be stored. With `rerun`, that call's
+    start mark is cleared, so that a later entry runs it again.
+    """
 
-def context_of(
-    kind: type[Context],
-    runtime: Runtime,
-    session: Session,
-    known: Known,
-    state: JsonObject | None = None,
-    **fields: Any,
-) -> Context:
-    """Build a context or an event, with its own draft of `state` or of the stored state."""
-    return kind(
-        session_id=session.id,
-        run_id=session.run_id,
-        agent_name=session.agent,
-        step=session.progress.step,
-        user_id=session.user_id,
-        context=MappingProxyType(private(session.context) if session.context else {}),
-        deps=runtime.settings.deps,
-        _draft=StateDraft(known.state, session.state if state is None else state),
-        **fields,
-    )
+    def __init__(self, error: HelixError, *, drop_writes: bool = False, rerun: str | None = None) -> None:
+        super().__init__(error.message)
+        self.error = error
+        self.drop_writes = drop_writes
+        self.rerun = rerun
 
 
 class Scope:
     """One run in this process."""
 
-    def __init__(self, runtime: Runtime, known: Known, journal: Journal) -> None:
-        self.runtime = runtime
-        self.known = known
-        self.agent = known.agent
+    def __init__(
+        self,
+        agent: LoadedAgent,
+        journal: Journal,
+        db: Database,
+        settings: Settings,
+        winding_down: asyncio.Event,
+    ) -> None:
+        self.agent = agent
         self.journal = journal
         self.session = journal.session
-        self.session.shape = known.state
+        self.db = db
+        self.settings = settings
+        self.winding_down = winding_down
+        """Set when shutdown is near, so that no new step or tool begins."""
+        self.stages = Stages()
         self.log = log_for(self.session.id, self.session.run_id)
         self.text_so_far: list[str] = []
         """The deltas of the reply in progress, which an interrupt keeps."""
-        messages = self.session.messages
-        self._announced = len(messages)
-        while self._announced and messages[self._announced - 1].run_id == self.session.run_id:
-            self._announced -= 1
-        self.recovered = any(message.role == "assistant" for message in messages[self._announced :])
-        if self.recovered:
-            self._announced = len(messages)
 
-    def context(self, kind: type[Context], state: JsonObject | None = None, **fields: Any) -> Context:
-        return context_of(kind, self.runtime, self.session, self.known, state, **fields)
+    def context(self, kind: type[Context], **fields: Any) -> Context:
+        """A context for user code, on the stored state."""
+        return context_of(
+            kind, self.session, self.agent.state, self.settings.deps, self.session.state, **fields
+        )
 
-    def hook(self, name: str) -> Callable[[Any], object] | None:
-        return getattr(self.agent.hooks, name, None)
+    def call_context(self, kind: type[Context], info: CallInfo, **fields: Any) -> Context:
+        """A `CallContext`, or one of its subclasses."""
+        call = info.call
+        named = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name}
+        fields = {**named, "arguments": copy_json(call.arguments), **fields}
+        return context_of(kind, self.session, self.agent.state, self.settings.deps, info.state, **fields)
 
     async def call(self, what: str, function: Callable[..., Any], argument: object) -> Any:
-        """Call user code whose failure fails the run."""
+        """Call user code whose failure fails the run. A typed error keeps its code."""
         try:
             return await call_user(function, argument)
-        except BaseException as error:
-            if must_propagate(error):
+        except BaseException as raised:
+            if must_propagate(raised):
                 raise
-            raise HelixError(f"The {what} of agent '{self.agent.name}' raised {describe(error)}") from error
+            message = f"The {what} of agent '{self.agent.name}' raised {describe(raised)}"
+            typed = isinstance(raised, HelixError) and {**raised.to_json(), "message": message}
+            error = HelixError.from_json(typed) if typed else HelixError(message)
+            error.__cause__ = raised
+            raise RunFailure(error) from raised
 
-    async def fire(self, name: str, kind: type[Context], **fields: Any) -> Context | None:
-        """Call a hook, if the agent has it, and return its event."""
-        if (hook := self.hook(name)) is None:
-            return None
-        event = self.context(kind, **fields)
-        await self.call(f"{name} hook", hook, event)
-        return event
+    def overrun(self, more: Usage | None = None) -> HelixError | None:
+        """The error that ends the run at what it has used, and `more`, if any."""
+        for check in self.stages.check_usage:
+            if error := check(self.journal.usage + more if more else self.journal.usage):
+                return error
+        return None
 
-    async def announce_messages(self) -> None:
-        """Call `on_message` for each message stored since it was last called."""
-        while self.hook("on_message") and self._announced < len(self.session.messages):
-            self._announced += 1
-            await self.fire("on_message", MessageStored, message=self.session.messages[self._announced - 1])
+    async def after_commit(self, commit: Commit) -> None:
+        for stage in self.stages.after_commit:
+            await stage(commit)
+
+
+Feature: TypeAlias = Callable[[Scope], None]
+"""Adds its functions to a run's stages, if the run's agent uses it."""

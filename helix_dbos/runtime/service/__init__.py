@@ -1,1 +1,22 @@
-"""The verbs, free of any transport. `Helix`, the routes and the command line all call these."""
+"""The verbs, free of any transport. `Helix`, `blocking()`, the routes and the command line all call these."""
+
+from dataclasses import dataclass
+
+from helix_dbos.runtime.service.answers import Answers
+from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.lists import Lists
+from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.sessions import Sessions
+from helix_dbos.runtime.service.stops import Stops
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """Each verb checks its own arguments, so a facade only translates."""
+
+    entries: Entries
+    answers: Answers
+    stops: Stops
+    sessions: Sessions
+    reads: Reads
+    lists: Lists

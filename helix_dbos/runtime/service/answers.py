@@ -1,16 +1,11 @@
 """Taking answers to pending calls. The one that completes the set starts the next run in the same commit."""
 
-from __future__ import annotations
-
-import asyncio
-import contextvars
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import NamedTuple
 
-from helix_dbos.agent import Agent
 from helix_dbos.answers import Answer
 from helix_dbos.errors import (
     CommitStoppedError,
@@ -19,22 +14,19 @@ from helix_dbos.errors import (
     StaleStateError,
     TransportError,
 )
-from helix_dbos.limits import Usage
 from helix_dbos.results import AnswerResult
-from helix_dbos.runtime.service.entries import MAX_RIVALS, before_any_write
+from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
+from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
-from helix_dbos.runtime.tasks import log_for
-from helix_dbos.session.commits import Commit, Opening, commit_state
+from helix_dbos.runtime.tasks import Background, log_for
 from helix_dbos.session.model import Question, Session
-from helix_dbos.session.planners.closing import folded_state
-from helix_dbos.session.sizes import Measured
-from helix_dbos.store.loading import load_existing
-from helix_dbos.tools import ClientTool
-from helix_dbos.values.json import check_id, dumps
-from helix_dbos.values.shapes import Shape
-
-if TYPE_CHECKING:
-    from helix_dbos.runtime.wiring import Runtime
+from helix_dbos.session.planners.answering import answers_commit, check_answer, check_result_type, timeouts
+from helix_dbos.session.planners.opening import upgraded_state
+from helix_dbos.session.planners.writes import folded_state
+from helix_dbos.store import loading
+from helix_dbos.store.database import Database
+from helix_dbos.values.json import JsonObject, check_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,127 +36,103 @@ class Submitted:
     result: AnswerResult
     refusal: HelixError | None = None
 
+    def to_json(self) -> JsonObject:
+        refusal = self.refusal and self.refusal.to_json()
+        return {"answered": self.result.status, "runId": self.result.run_id, "refusal": refusal}
 
-def check_answer(session: Session, question: Question, answer: Answer, settings: Settings) -> None:
-    """Refuse an answer of the wrong kind, the wrong shape, or too large a size."""
-    what = f"Call '{question.call_id}' of tool '{question.tool_name}'"
-    if question.kind == "approval" and answer.kind in ("result", "error"):
-        raise InvalidInputError(f"{what} waits for an approval or a denial, not for a result.")
-    if question.kind == "client" and answer.kind in ("approved", "denied"):
-        raise InvalidInputError(f"{what} waits for a result or an error, not for a decision.")
-    if answer.value is not None:
-        size = len(dumps(answer.value))
-        Measured("The answer", "state", session.id, (), question.call_id).check(size, settings.result_limit)
-        size += sum(
-            len(dumps(other.answer.value))
-            for other in session.questions.values()
-            if other.answer and other.answer.value
-        )
-        together = Measured(
-            "With this one, the pending answers' size", "state", session.id, (), question.call_id
-        )
-        together.check(size, settings.limits.max_state_bytes)
-    if answer.kind == "result" and question.result_schema is not None:
-        Shape(question.result_schema, f"The result of tool '{question.tool_name}'").load(answer.value)
+    @staticmethod
+    def from_json(record: JsonObject) -> "Submitted":
+        refusal = record["refusal"] and HelixError.from_json(record["refusal"])
+        return Submitted(AnswerResult(record["answered"], record["runId"]), refusal)
 
 
-def check_result_type(agents: Iterable[Agent[Any, Any]], question: Question, answer: Answer) -> None:
-    """A schema cannot say all that a type does. Where the tool is defined, refuse what its type would."""
-    shapes = [
-        tool.output
-        for agent in agents
-        for tool in agent.tools
-        if isinstance(tool, ClientTool) and tool.name == question.tool_name and tool.output
-        if tool.output.schema == question.result_schema
-    ]
-    if answer.kind == "result" and shapes and all(shape.declared == shapes[0].declared for shape in shapes):
-        shapes[0].load(answer.value)
+class _Given(NamedTuple):
+    call_id: str
+    answer: Answer
+    from_parent: bool
 
 
+@dataclass
 class Answers:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    db: Database
+    settings: Settings
+    committer: Committer
+    stops: Stops
+    background: Background
 
     async def submit(
         self, session_id: str, call_id: str, answer: Answer, *, from_parent: bool = False
     ) -> Submitted:
         """Store an answer. If this raises, it was not stored, unless the error says that that is unknown."""
-        given = check_id(call_id, "The tool call id"), answer
-        work = self._until_settled(check_id(session_id, "The session id"), given, from_parent)
-        return await asyncio.shield(self._runtime.errands.spawn(work, context=contextvars.copy_context()))
+        given = _Given(check_id(call_id, "The tool call id"), answer, from_parent)
+        return await self._enter(check_id(session_id, "The session id"), given)
 
     async def expire(self, session_id: str) -> None:
         """Answer a session's overdue calls with a timeout."""
-        if refusal := (await self._until_settled(session_id, None, False)).refusal:
+        if refusal := (await self._enter(session_id, None)).refusal:
             log_for(session_id, "").warning("A call timed out, but the session cannot go on: %s", refusal)
 
-    async def _until_settled(
-        self, session_id: str, given: tuple[str, Answer] | None, from_parent: bool
-    ) -> Submitted:
+    async def _enter(self, session_id: str, given: _Given | None) -> Submitted:
+        async def open_run() -> JsonObject:
+            return (await self.background.shielded(self._until_settled(session_id, given))).to_json()
+
+        return Submitted.from_json(await workflow.entry(open_run))
+
+    async def _until_settled(self, session_id: str, given: _Given | None) -> Submitted:
         for _ in range(MAX_RIVALS):
             with suppress(StaleStateError, CommitStoppedError):
-                session = await self._read(session_id, history=False)
+                session = await self._read(session_id, "none")
                 if session.stop is None or session.status != "paused":
-                    return await self._answer(session, given, from_parent)
-                await self._runtime.stops.carry_out(session_id)
+                    return await self._answer(session, given)
+                await self.stops.carry_out(session_id)
         raise StaleStateError(f"Session '{session_id}' kept changing. Read it again.")
 
-    async def _read(self, session_id: str, *, history: bool) -> Session:
+    async def _read(self, session_id: str, window: loading.Extent) -> Session:
         with before_any_write():
-            return (await load_existing(self._runtime.db, session_id, history=history)).session
+            return (await loading.load_existing(self.db, session_id, window)).session
 
-    async def _answer(
-        self, session: Session, given: tuple[str, Answer] | None, from_parent: bool
-    ) -> Submitted:
+    async def _answer(self, session: Session, given: _Given | None) -> Submitted:
+        from_parent = given is not None and given.from_parent
         if session.delegated and not from_parent:
             raise InvalidInputError(
                 f"Session '{session.id}' is a sub-agent's. Answer its calls on its root session."
             )
+        if given is not None and given.call_id not in session.asked:
+            return Submitted(AnswerResult("unknown_tool_call"))
         waiting = {question.call_id: question for question in session.unanswered()}
         # A sub-agent's deadlines are kept by its root, which took this answer in time.
-        answers = {} if from_parent else _timeouts(list(waiting.values()))
+        answers = {} if from_parent else timeouts(session, datetime.now(UTC))
         result = AnswerResult("already_completed")
-        if given is not None and given[0] not in session.call_ids:
-            return Submitted(AnswerResult("unknown_tool_call"))
-        if given is not None and given[0] in waiting and given[0] not in answers:
-            check_answer(session, waiting[given[0]], given[1], self._runtime.settings)
-            if not from_parent:  # The root has taken it, so a child can only record it as a failure.
-                check_result_type(self._runtime.catalog.agents.values(), waiting[given[0]], given[1])
-            answers[given[0]] = given[1]
-            result = AnswerResult("accepted")
+        if given is not None and given.call_id in waiting and given.call_id not in answers:
+            self._check(session, waiting[given.call_id], given)
+            answers[given.call_id], result = given.answer, AnswerResult("accepted")
         if not answers:
             return Submitted(result)
         if answers.keys() >= waiting.keys():
-            return await self._wake(session, answers, result)
-        await self._runtime.entries.commit(session, commit_state("answer", session, answers=answers))
+            return await self._go_on(session, answers, result)
+        await self.committer.commit(session, answers_commit(answers))
         return Submitted(result)
 
-    async def _wake(self, seen: Session, answers: dict[str, Answer], result: AnswerResult) -> Submitted:
-        entries = self._runtime.entries
+    def _check(self, session: Session, question: Question, given: _Given) -> None:
+        most, most_in_all = self.settings.result_limit, self.settings.limits.max_state_bytes
+        check_answer(session, question, given.answer, max_bytes=most, max_total_bytes=most_in_all)
+        if not given.from_parent:  # The root has taken it, so a child can only record it as a failure.
+            check_result_type(
+                (agent.definition for agent in self.committer.agents.values()), question, given.answer
+            )
+
+    async def _go_on(self, seen: Session, answers: dict[str, Answer], result: AnswerResult) -> Submitted:
+        """Store the last answers, with the next run if it can be opened."""
         try:
-            session = await self._read(seen.id, history=True)
-            known = await entries.prepared(session.agent)
-            if known is not None:
-                known.upgraded(session.id, folded_state(session))
+            session = await self._read(seen.id, loading.FOR_A_RUN)
+            if agent := await self.committer.prepared(session.agent):
+                upgraded_state(agent.state, session.id, folded_state(session))
         except TransportError:
             raise
         except HelixError as refusal:
-            await entries.commit(seen, commit_state("answer", seen, answers=answers))
+            await self.committer.commit(seen, answers_commit(answers))
             return Submitted(result, refusal)
         if (session.key, session.version) != (seen.key, seen.version):
             raise StaleStateError("Another answer came first.")
-
-        def planner(opening: Opening) -> Commit:
-            return commit_state(
-                "answer", session, answers=answers, opening=opening, counters={"usage": Usage()}
-            )
-
-        started = await entries.open_run(session, "answer", known, planner)
+        started = await self.committer.open_run(session, "answer", partial(answers_commit, answers))
         return Submitted(AnswerResult(result.status, started.run_id if result.status == "accepted" else None))
-
-
-def _timeouts(waiting: list[Question]) -> dict[str, Answer]:
-    now = datetime.now(UTC)
-    return {
-        asked.call_id: Answer("timeout") for asked in waiting if asked.expires_at and asked.expires_at <= now
-    }

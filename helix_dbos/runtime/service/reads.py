@@ -1,34 +1,35 @@
 """Reading runs: their results, their streams, and snapshots."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from helix_dbos.errors import InvalidInputError, ResultTimeoutError, StreamDropError, StreamTruncatedError
 from helix_dbos.limits import check_count, check_seconds
-from helix_dbos.results import RunResult, Snapshot
-from helix_dbos.runtime.streams.feed import Watch
+from helix_dbos.results import PendingCall, RunResult, Snapshot
+from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.streams.feed import Feed, Watch
 from helix_dbos.runtime.tasks import through_outages
-from helix_dbos.session.model import is_uuid
-from helix_dbos.store.loading import load_existing
-from helix_dbos.store.runs import RunPlace, RunRecord, find_run, read_run
+from helix_dbos.session.ids import is_uuid
+from helix_dbos.store.database import Database
+from helix_dbos.store.loading import load, load_existing
+from helix_dbos.store.runs import FoundRun, RunRecord, find_run, read_run
 from helix_dbos.values.json import check_id
 from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, one_by_one
 
-if TYPE_CHECKING:
-    from helix_dbos.runtime.wiring import Runtime
 
-
+@dataclass
 class Reads:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    db: Database
+    feed: Feed
+    agents: Mapping[str, LoadedAgent]
+    worker: Worker | None
 
     async def run(self, session_id: str, run_id: str | None = None) -> RunRecord:
         """How a run stands now, by default the current one."""
-        return await read_run(self._runtime.db, check_id(session_id, "The session id"), run_id)
+        return await read_run(self.db, check_id(session_id, "The session id"), run_id)
 
     async def result(
         self, session_id: str, run_id: str | None = None, timeout: float | None = None
@@ -36,8 +37,7 @@ class Reads:
         """Wait for a run's result, and type it if its agent is defined here."""
         check_seconds(timeout, "timeout", zero=True)
         agent, result = await self._wait(session_id, run_id, timeout)
-        known = self._runtime.known.get(agent)
-        return known.typed(result) if known else result
+        return self.agents[agent].typed(result) if agent in self.agents else result
 
     async def json_result(self, session_id: str, run_id: str | None = None) -> RunResult:
         """Wait for a run's result, with its state and output as JSON."""
@@ -46,7 +46,7 @@ class Reads:
     async def _wait(
         self, session_id: str, run_id: str | None, timeout: float | None
     ) -> tuple[str, RunResult]:
-        worker, checked = self._runtime.worker, check_id(session_id, "The session id")
+        worker, checked = self.worker, check_id(session_id, "The session id")
         agent = worker.agent_running(checked, run_id) if worker and is_uuid(run_id) else None
         clock = asyncio.timeout(timeout or None)
         try:
@@ -59,7 +59,7 @@ class Reads:
                         return record.agent, record.result
                     agent, run_id = record.agent, record.run_id
                 if timeout != 0:
-                    with self._runtime.feed.watch(run_id) as watch:
+                    with self.feed.watch(run_id) as watch:
                         await watch.next()
                     return agent, await self._ended(session_id, watch)
         except TimeoutError:
@@ -75,21 +75,30 @@ class Reads:
         return result
 
     async def snapshot(self, session_id: str) -> Snapshot:
-        loaded = await load_existing(self._runtime.db, check_id(session_id, "The session id"))
+        loaded = await load_existing(self.db, check_id(session_id, "The session id"), "all")
         session = loaded.session
-        staged = (session.staged.get(call.tool_call_id) for call in session.open_calls())
         return Snapshot(
             session_id=session.id,
             run_id=session.run_id,
             status=session.status,
-            messages=session.messages,
+            messages=session.history.messages,
             state=session.state,
             pending=session.pending(),
             stream_sequence=loaded.committed_head,
-            staged=[call.result for call in staged if call and call.result],
+            staged=list(filter(None, map(session.result_of, session.open_calls()))),
             output=loaded.output,
             error=loaded.error,
         )
+
+    async def questions(self, session_id: str) -> dict[str, PendingCall | None]:
+        """Every call that a session has put to someone. One that no longer waits for its answer is `None`."""
+        session = (await load_existing(self.db, session_id, "none")).session
+        return dict.fromkeys(session.asked) | {call.tool_call_id: call for call in session.pending()}
+
+    async def has_key(self, session_id: str, idempotency_key: str) -> bool:
+        """Whether an entry with this key has opened a run of the session."""
+        loaded = await load(self.db, session_id, "none", idempotency_key=idempotency_key)
+        return loaded is not None and loaded.repeated is not None
 
     async def frames(
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
@@ -107,18 +116,18 @@ class Reads:
         session_id = check_id(session_id, "The session id")
         if from_sequence is not None:
             check_count(from_sequence, "The stream cursor", minimum=0)
-        run = await find_run(self._runtime.db, session_id, run_id)
+        run = await find_run(self.db, session_id, run_id)
         if from_sequence is not None and from_sequence > run.head:
             raise InvalidInputError(f"The stream cursor is past the stream's last sequence, {run.head}.")
         return self._batches(session_id, run, run.start_sequence if from_sequence is None else from_sequence)
 
     async def _batches(
-        self, session_id: str, run: RunPlace, cursor: int
+        self, session_id: str, run: FoundRun, cursor: int
     ) -> AsyncGenerator[Frame | StoredChunks, None]:
         own = {"agentId": session_id, "agentType": run.agent}
         live = False
         try:
-            with self._runtime.feed.watch(run.run_id, cursor) as watch:
+            with self.feed.watch(run.run_id, cursor) as watch:
                 while True:
                     if not live and cursor >= run.head:
                         live = True

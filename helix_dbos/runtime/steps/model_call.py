@@ -2,22 +2,21 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from helix_dbos.context import RunContext
-from helix_dbos.errors import HelixError, HistoryIncompleteError, ProviderError, describe
-from helix_dbos.history import history_problem, without_unread_files
-from helix_dbos.hooks import BeforeModel
+from helix_dbos.errors import HelixError, ProviderError, describe
+from helix_dbos.history import without_unread_files
 from helix_dbos.messages import Message, Reasoning
 from helix_dbos.models import Delta, ModelReply, ModelRequest
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.runtime.tasks import must_propagate
-from helix_dbos.session.planners.closing import rewind_line
+from helix_dbos.runtime.tasks import must_propagate, through_outages
+from helix_dbos.session import stream
 from helix_dbos.session.planners.replies import reply_message
-from helix_dbos.store.stream_log import line
+from helix_dbos.store.loading import find_facts
 from helix_dbos.tools import FINISH
 from helix_dbos.values.json import clean_text
 
@@ -28,9 +27,6 @@ _LONGEST_WAIT_SECONDS = 300
 async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Message:
     """Get the next reply. By the time it returns, the buffered stream shows that reply's text and no other."""
     request = await _request(scope, toolbox, demand)
-    await scope.fire(
-        "before_model", BeforeModel, instructions=request.instructions, messages=request.messages
-    )
     retries = 0
     while True:
         attempt = _Attempt(scope)
@@ -44,7 +40,11 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
                 continue
             backoff = _FIRST_BACKOFF_SECONDS * 2**retries * random.uniform(0.5, 1)
             wait = getattr(error, "retry_after", None) or backoff
-            if not error.retryable or retries >= scope.agent.model_retries or wait > _LONGEST_WAIT_SECONDS:
+            if (
+                not error.retryable
+                or retries >= scope.agent.definition.model_retries
+                or wait > _LONGEST_WAIT_SECONDS
+            ):
                 raise
             scope.log.warning("The model call failed, and is tried again in %.1f s: %s", wait, error)
         retries += 1
@@ -52,34 +52,37 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
 
 
 async def _request(scope: Scope, toolbox: Toolbox, demand: Message | None) -> ModelRequest:
-    agent, completion = scope.agent, scope.known.completion
+    agent, completion = scope.agent.definition, scope.agent.completion
     instructions = agent.instructions
     if not isinstance(instructions, str):
         instructions = await scope.call("instructions function", instructions, scope.context(RunContext))
         if not isinstance(instructions, str):
             raise HelixError(f"The instructions function of agent '{agent.name}' must return text.")
-    messages: Sequence[Message] = [*scope.session.messages, *([demand] if demand else [])]
-    if agent.history is not None:
-        messages = _checked(agent.name, await scope.call("history function", agent.history, messages))
     native = completion if demand and completion and completion.native else None
-    return ModelRequest(
+    request = ModelRequest(
         instructions=clean_text(instructions),
-        messages=messages,
+        messages=[*scope.session.history.messages, *([demand] if demand else [])],
         tools=() if native else toolbox.specs,
         settings=agent.model_settings,
         force_tool=FINISH if demand and not native else None,
         output_schema=native.tool.arguments.schema if native else None,
     )
+    for prepare in scope.stages.prepare_request:
+        request = await prepare(request)
+    return request
 
 
-def _checked(agent: str, chosen: object) -> Sequence[Message]:
-    if not isinstance(chosen, Sequence) or not all(isinstance(message, Message) for message in chosen):
-        raise HelixError(f"The history function of agent '{agent}' must return a list of messages.")
-    if problem := history_problem(chosen):
-        raise HistoryIncompleteError(
-            f"No provider would take the history that agent '{agent}' chose: {problem}."
-        )
-    return chosen
+async def _storable(scope: Scope, reply: ModelReply) -> Message:
+    """The reply as a message whose call ids are new to the whole history, and not only to its window."""
+    used = scope.session.used_call_ids()
+    while True:
+        message = reply_message(reply, used)
+        call_ids = [call.tool_call_id for call in message.calls]
+        if not (
+            taken := await through_outages(partial(find_facts, scope.db, scope.session, "call", call_ids))
+        ):
+            return message
+        used = used | taken
 
 
 class _Attempt:
@@ -93,19 +96,17 @@ class _Attempt:
 
     async def run(self, request: ModelRequest) -> Message:
         scope = self._scope
-        name = str(getattr(scope.known.model, "name", ""))
+        name = str(getattr(scope.agent.model, "name", ""))
         provider, _, model = name.partition(":")
         attributes = {
             "gen_ai.provider.name": provider if model else None,
             "gen_ai.request.model": model or name or None,
             "gen_ai.conversation.id": scope.session.id,
         }
-        with tracing.span(
-            "chat", model or name, attributes, content=scope.runtime.settings.trace_content
-        ) as span:
+        with tracing.span("chat", model or name, attributes, content=scope.settings.trace_content) as span:
             span.content("gen_ai.input.messages", lambda: tracing.conversation(request.messages))
             reply = await self._stream(request)
-            message = reply_message(reply, scope.session.call_ids)
+            message = await _storable(scope, reply)
             span.content("gen_ai.output.messages", lambda: tracing.conversation([message]))
             span.set(
                 {
@@ -120,7 +121,7 @@ class _Attempt:
     async def _stream(self, request: ModelRequest) -> ModelReply:
         reply = events = None
         try:
-            events = self._scope.known.model.stream(request)
+            events = self._scope.agent.model.stream(request)
             async for event in events:
                 if isinstance(event, Delta):
                     self._push(clean_text(event.text), reasoning=event.reasoning)
@@ -149,11 +150,11 @@ class _Attempt:
             self._thought |= reasoning
             if not reasoning:
                 self._scope.text_so_far.append(text)
-            self._scope.journal.push(line("thinking" if reasoning else "text_delta", self._step, delta=text))
+            self._scope.journal.push(stream.delta(self._step, text, reasoning=reasoning))
 
     def rewind(self) -> None:
         if self._streamed:
-            self._scope.journal.push(rewind_line(self._scope.session))
+            self._scope.journal.push(stream.reply_rewound(self._scope.session))
         self._scope.text_so_far.clear()
         self._streamed = self._thought = False
 

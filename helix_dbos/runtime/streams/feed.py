@@ -15,7 +15,7 @@ from helix_dbos.results import RunResult
 from helix_dbos.runtime.tasks import through_outages, wait_for_event
 from helix_dbos.store import stream_log
 from helix_dbos.store.database import Database
-from helix_dbos.store.stream_log import Stretch
+from helix_dbos.store.stream_log import ChunkPage
 
 _STREAM_POLL_SECONDS = 0.02
 _RESULT_POLL_SECONDS = 0.05
@@ -54,16 +54,16 @@ class Watch:
             self.tail += len(fresh)
         self._changed.set()
 
-    def learn(self, stretch: Stretch, asked: int | None) -> None:
+    def learn(self, page: ChunkPage, asked: int | None) -> None:
         """Take what a read after cursor `asked` found."""
-        last = stretch.head if stretch.end is None else stretch.end
-        if not stretch.exists:
+        last = page.head if page.end is None else page.end
+        if not page.exists:
             self.fail(NotFoundError("The session was deleted."))
-        elif asked is not None and asked == self.tail and asked < min(stretch.floor, last):
-            self.fail(truncated(asked, stretch.floor))
+        elif asked is not None and asked == self.tail and asked < min(page.floor, last):
+            self.fail(truncated(asked, page.floor))
         else:
-            self.offer(stretch.first, stretch.lines)
-            self.reach(last, ended=stretch.end is not None)
+            self.offer(page.first, page.lines)
+            self.reach(last, ended=page.end is not None)
 
     def reach(self, last: int, *, ended: bool) -> None:
         """Note that the stream goes up to `last`."""
@@ -87,14 +87,14 @@ class Watch:
                 raise self._error
             if self._behind:
                 self._behind, asked = False, self.tail
-                [stretch] = await through_outages(partial(self._read, asked))
-                self.learn(stretch, asked)
+                [page] = await through_outages(partial(self._read, asked))
+                self.learn(page, asked)
             else:
                 await wait_for_event(self._changed, None)
         lines, self._inbox, self._inbox_bytes = self._inbox, [], 0
         return (self.tail or 0) - len(lines) + 1, lines
 
-    async def _read(self, after: int | None) -> list[Stretch]:
+    async def _read(self, after: int | None) -> list[ChunkPage]:
         if self._error is not None:
             raise self._error
         return await stream_log.read(self._db, [(self.run_id, after)])

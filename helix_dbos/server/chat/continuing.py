@@ -13,7 +13,6 @@ from helix_dbos.server.chat.writer import Writer
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.responses import EventStream, log
 from helix_dbos.session.turns import Turn, is_reply_id, turns_of
-from helix_dbos.store.loading import load_existing
 
 _REASONS = {
     "already_completed": "This call was answered already, or closed without an answer.",
@@ -48,7 +47,7 @@ class _Outcome:
 
 
 async def continue_reply(caller: Caller, request: Continue) -> EventStream:
-    session = await caller.gate.helix.session(caller.session_id)
+    session = await caller.service.lists.session(caller.session_id)
     if not request.answers:
         return await _take_up(caller, session, request)
     await _admit_answers(caller, session, request)
@@ -68,7 +67,7 @@ async def continue_reply(caller: Caller, request: Continue) -> EventStream:
 
 
 async def _read(caller: Caller, request: Continue) -> _Standing:
-    snapshot = await caller.gate.helix.snapshot(caller.session_id)
+    snapshot = await caller.service.reads.snapshot(caller.session_id)
     turns = turns_of(snapshot)
     turn = next((turn for turn in reversed(turns) if _is_held(turn, request)), None)
     return _Standing(snapshot, turn, turn is not None and turn is turns[-1])
@@ -83,8 +82,7 @@ def _is_held(turn: Turn, request: Continue) -> bool:
 
 async def _admit_answers(caller: Caller, session: SessionInfo, request: Continue) -> None:
     """Each answer is put to `authorize` before any is stored, so that a refusal leaves nothing behind."""
-    stored = (await load_existing(caller.runtime.db, caller.session_id, history=False)).session
-    pending = {call.tool_call_id: call for call in stored.pending()}
+    pending = await caller.service.reads.questions(caller.session_id)
     for call_id in request.answers:
         await caller.check("answer", session.agent, session, pending.get(call_id))
 
@@ -133,7 +131,7 @@ async def _wake(caller: Caller, session: SessionInfo, request: Continue, outcome
         outcome.run_id = (await caller.enter("resume", session)).run_id
     except Exception as error:
         with suppress(HelixError):
-            if (await caller.gate.helix.session(caller.session_id)).run_id != session.run_id:
+            if (await caller.service.lists.session(caller.session_id)).run_id != session.run_id:
                 return  # It woke all the same, and the response is that run's.
         if isinstance(error, HelixError):
             raise

@@ -15,6 +15,7 @@ from helix_dbos.server.origins import check_origin
 from helix_dbos.server.reading import sends_json
 from helix_dbos.server.responses import EventStream, NoContent
 from helix_dbos.server.routing import Route
+from helix_dbos.session.model import Stop
 from helix_dbos.wire.bodies import SessionBody
 
 _STOP_SECONDS = 2
@@ -50,11 +51,11 @@ async def chat_stop(caller: Caller, request: ChatRequest) -> SessionBody:
     if not sends_json(caller.request):
         check_origin(caller.request)
     session = await caller.admit("stop")
-    await caller.gate.helix.interrupt(request.id)
+    await caller.service.stops.request(request.id, Stop("interrupt"))
     with suppress(
         HelixError
     ):  # The run gets a moment to end, so that the page's next message is not refused.
-        await caller.gate.helix.result(request.id, run_id=session.run_id, timeout=_STOP_SECONDS)
+        await caller.service.reads.result(request.id, run_id=session.run_id, timeout=_STOP_SECONDS)
     return SessionBody(session_id=request.id)
 
 

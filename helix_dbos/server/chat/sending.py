@@ -13,7 +13,6 @@ from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_file_url
 from helix_dbos.server.responses import EventStream
 from helix_dbos.session.turns import Turn, reply_id, turns_of
-from helix_dbos.store.loading import load
 
 _REMOVED = "That message has since been removed by an edit or a regeneration. Reload the chat."
 
@@ -62,8 +61,10 @@ async def send_message(caller: Caller, send: Send) -> EventStream:
     if session is not None:
         await caller.check("read", agent, session)  # The response holds the reply and the state.
         # Asked before the history is read, so that a message which arrives meanwhile does not look removed.
-        target_was_stored = send.target is not None and await _was_stored(caller, send.target)
-        turns = turns_of(await caller.gate.helix.snapshot(caller.session_id))
+        target_was_stored = send.target is not None and await caller.service.reads.has_key(
+            caller.session_id, _key_of(send.target)
+        )
+        turns = turns_of(await caller.service.reads.snapshot(caller.session_id))
     decision = decide(send, turns)
     if isinstance(decision, Turn):
         return await _again(caller, decision.user.id)
@@ -75,13 +76,6 @@ async def send_message(caller: Caller, send: Send) -> EventStream:
 def _key_of(message_id: str) -> str:
     """The key settles a race between two sends, and outlives the message if an edit takes that away."""
     return f"chat:{hashlib.sha256(message_id.encode()).hexdigest()[:32]}"
-
-
-async def _was_stored(caller: Caller, message_id: str) -> bool:
-    loaded = await load(
-        caller.runtime.db, caller.session_id, history=False, idempotency_key=_key_of(message_id)
-    )
-    return loaded is not None and loaded.repeated is not None
 
 
 async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin: Begin) -> EventStream:

@@ -28,12 +28,11 @@ def writer_for(caller: Caller, message_id: str, held: Iterable[HeldCall] = ()) -
 
 async def read_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
     """The session as it stands, with how each of its turns ended."""
-    helix = caller.gate.helix
-    snapshot = await helix.snapshot(caller.session_id)
+    snapshot = await caller.service.reads.snapshot(caller.session_id)
     runs: list[RunInfo] = []
     cursor, more = None, len(turns_of(snapshot)) > 1
     while more:
-        page = await helix.runs(caller.session_id, cursor=cursor, limit=1000)
+        page = await caller.service.lists.runs(caller.session_id, cursor=cursor, limit=1000)
         runs += page.items
         cursor, more = page.next_cursor, page.next_cursor is not None
     return snapshot, turns_of(snapshot, runs)
@@ -60,7 +59,7 @@ def following(caller: Caller, writer: Writer, run_id: str, cursor: int) -> Event
     async def events() -> AsyncGenerator[bytes, None]:
         yield _encoded(writer.take())
         follower = Follower(writer, caller.session_id)
-        batches = await caller.runtime.reads.batches(caller.session_id, from_sequence=cursor, run_id=run_id)
+        batches = await caller.service.reads.batches(caller.session_id, from_sequence=cursor, run_id=run_id)
         async with aclosing(batches):
             async for batch in batches:
                 follower.take(frames_in(batch))

@@ -11,6 +11,7 @@ from helix_dbos.server.parsing import CountText, Id, RequestModel
 from helix_dbos.server.requests import OpeningRequest, SessionRequest
 from helix_dbos.server.routes import interrupt, retry, sse
 from helix_dbos.server.routing import Route
+from helix_dbos.session.entry import Entry
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.bodies import SessionBody
 
@@ -61,25 +62,25 @@ class SendRequest(OpeningRequest):
 
 
 async def overview(caller: Caller, request: RequestModel) -> Json:
-    waiting = await caller.gate.helix.pending(kind="approval", limit=_PAGE)
+    waiting = await caller.service.lists.pending(kind="approval", limit=_PAGE)
     tally = {"waiting": len(waiting.items), "more": waiting.next_cursor is not None}
     return {"operator": caller.user_id, "chatAgent": caller.gate.chat_agent, **tally}
 
 
 async def sessions(caller: Caller, request: SessionsRequest) -> Json:
-    return record(await caller.gate.helix.sessions(**request.filters()))
+    return record(await caller.service.lists.sessions(**request.filters()))
 
 
 async def inbox(caller: Caller, request: InboxRequest) -> Json:
-    return record(await caller.gate.helix.pending(**request.filters()))
+    return record(await caller.service.lists.pending(**request.filters()))
 
 
 async def summary(caller: Caller, request: SessionRequest) -> Json:
-    return record(await caller.gate.helix.session(request.session_id))
+    return record(await caller.service.lists.session(request.session_id))
 
 
 async def session(caller: Caller, request: TimelineRequest) -> Json:
-    return await read_session(caller.gate.helix, request.session_id, last=request.last)
+    return await read_session(caller.service, request.session_id, last=request.last)
 
 
 async def answer(caller: Caller, request: DecisionRequest) -> Json:
@@ -93,15 +94,17 @@ async def resume(caller: Caller, request: SessionRequest) -> Json:
 
 
 async def fork(caller: Caller, request: ForkRequest) -> SessionBody:
-    return SessionBody(session_id=await caller.gate.helix.fork(request.session_id, request.checkpoint_id))
+    return SessionBody(
+        session_id=await caller.service.sessions.fork(request.session_id, request.checkpoint_id, None)
+    )
 
 
 async def send(caller: Caller, request: SendRequest) -> SessionBody:
     if request.session_id is None:
-        run = await caller.gate.helix.start(caller.gate.chat_agent or "", request.message)
+        entry = Entry.of("start", None, agent=caller.gate.chat_agent, message=request.message)
     else:
-        run = await caller.gate.helix.resume(request.session_id, request.message or "")
-    return SessionBody(session_id=run.session_id)
+        entry = Entry.of("resume", request.session_id, message=request.message or "")
+    return SessionBody(session_id=(await caller.service.entries.enter(entry)).session_id)
 
 
 ROUTES = [

@@ -1,11 +1,8 @@
 """The inspector as an ASGI app: who may use it, and the files of its page."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,15 +10,14 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from helix_dbos.errors import InvalidInputError, SetupError
+from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.service import Service
 from helix_dbos.server.gate import Caller, Gate, call_app
 from helix_dbos.server.inspector import api
 from helix_dbos.server.origins import check_origin
 from helix_dbos.server.parsing import RequestModel
 from helix_dbos.server.routing import Route, not_found, served
 from helix_dbos.wire.failures import RequestRefused
-
-if TYPE_CHECKING:
-    from helix_dbos.helix import Helix
 
 Operator = Callable[[Request], str | Awaitable[str | None] | None]
 
@@ -37,14 +33,17 @@ _PAGE_HEADERS = {
 }
 
 
-def build_inspector(helix: Helix, *, authorize: Operator, chat_agent: str | None = None) -> ASGIApp:
+def build_inspector(
+    service: Callable[[], Service], catalog: Catalog, *, authorize: Operator, chat_agent: str | None = None
+) -> ASGIApp:
     """Build the app of `Helix.inspector`. With a `chat_agent`, the page can also send messages."""
     if not callable(authorize):
         raise InvalidInputError(
             "inspector() needs authorize=, a function from a request to an operator's name."
         )
     gate = Gate(
-        helix=helix,
+        service=service,
+        catalog=catalog,
         authenticate=partial(_operator, authorize),
         authorize=_anything,
         chat_agent=chat_agent,

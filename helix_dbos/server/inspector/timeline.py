@@ -1,41 +1,36 @@
 """A session as one ordered account. It is built from the history, so it outlasts the stream's chunks."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from helix_dbos.errors import CorruptRowError, HistoryIncompleteError
 from helix_dbos.messages import Message
-from helix_dbos.results import Checkpoint, Page, RunInfo, Snapshot
+from helix_dbos.results import MAX_PAGE, Checkpoint, Page, RunInfo, Snapshot
+from helix_dbos.runtime.service import Service
 from helix_dbos.server.inspector.records import record
-from helix_dbos.store.listing import MAX_PAGE
 from helix_dbos.values.json import JsonObject
-
-if TYPE_CHECKING:
-    from helix_dbos.helix import Helix
 
 Item = TypeVar("Item")
 
 
-async def read_session(helix: Helix, session_id: str, *, last: int | None = None) -> JsonObject:
+async def read_session(service: Service, session_id: str, *, last: int | None = None) -> JsonObject:
     """All that is known of a session, with the `last` entries of its timeline.
 
     A damaged history is reported as `problem`, beside what can still be read.
     """
     # Read first, so that whoever polls the summary sees it change after any of the reads below.
-    info = await helix.session(session_id)
+    info = await service.lists.session(session_id)
     snapshot: Snapshot | None = None
     checkpoints, problem = [], None
     try:
-        snapshot = await helix.snapshot(session_id)
-        checkpoints = await every(partial(helix.checkpoints, session_id))
+        snapshot = await service.reads.snapshot(session_id)
+        checkpoints = await every(partial(service.lists.checkpoints, session_id))
     except (HistoryIncompleteError, CorruptRowError) as error:
         problem = error
-    runs = await every(partial(helix.runs, session_id))
+    runs = await every(partial(service.lists.runs, session_id))
     entries = list(timeline(runs, checkpoints, [*snapshot.messages, *snapshot.staged] if snapshot else []))
     earlier = 0 if last is None else max(len(entries) - last, 0)
     return {
@@ -43,8 +38,8 @@ async def read_session(helix: Helix, session_id: str, *, last: int | None = None
         "status": snapshot.status if snapshot else info.status,
         "state": snapshot.state if snapshot else {},
         "streamSequence": snapshot.stream_sequence if snapshot else runs[-1].start_sequence,
-        "pending": record(await every(partial(helix.pending, session_id=session_id))),
-        "children": record(await every(partial(helix.sessions, parent_session_id=session_id))),
+        "pending": record(await every(partial(service.lists.pending, id=session_id))),
+        "children": record(await every(partial(service.lists.sessions, parent=session_id))),
         "timeline": entries[earlier:],
         "earlier": earlier,
         "problem": record(problem),

@@ -6,9 +6,9 @@ from typing import Any
 
 from helix_dbos.agent import Agent
 from helix_dbos.errors import CompletionUnsupportedError, HelixError, InvalidInputError
-from helix_dbos.limits import ModelCapabilities, Usage, UsageLimits
+from helix_dbos.limits import ModelCapabilities
 from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, Message, Text
-from helix_dbos.session.commits import Ending
+from helix_dbos.session.effects.runs import EndRun
 from helix_dbos.session.model import Progress
 from helix_dbos.session.planners.replies import parse_model_json
 from helix_dbos.tools import FINISH, Tool
@@ -111,22 +111,22 @@ def _is_recursive(schema: JsonObject) -> bool:
     return visit(schema, ())
 
 
-def conclusion(latest: Sequence[Message], completion: Completion | None, *, forced: bool) -> Ending | None:
+def conclusion(latest: Sequence[Message], completion: Completion | None, *, forced: bool) -> EndRun | None:
     """The ending that a history which closes with `latest` has earned, if any."""
     for message in reversed(latest):
         if message.role != "tool":
             break
         if message.metadata.get(OUTPUT):
-            return Ending("completed", message.tool_result.result)
+            return EndRun("completed", message.tool_result.result)
     last = latest[-1]
     if last.role != "assistant" or last.calls or last.metadata.get(INTERRUPTED):
         return None
     if completion is None:
-        return Ending("completed")
+        return EndRun("completed")
     if forced and completion.native:
         try:
             given = to_json_value(parse_model_json(last.text), "output")
-            return Ending("completed", completion.tool.output_of(given))
+            return EndRun("completed", completion.tool.output_of(given))
         except (ValueError, InvalidInputError):
             return None
     return None
@@ -152,15 +152,3 @@ def demand_due(
             code="framework_forced_completion_exhausted",
         )
     return completion.demand() if out_of_steps or progress.forced or last.role == "assistant" else None
-
-
-def usage_overrun(limits: UsageLimits | None, usage: Usage) -> HelixError | None:
-    """The failure of a run that has used this much, if that passes a limit."""
-    for name in ("requests", "input_tokens", "output_tokens", "total_tokens") if limits else ():
-        if (limit := getattr(limits, f"max_{name}")) is not None and getattr(usage, name) > limit:
-            return HelixError(
-                f"The run needs {getattr(usage, name)} {name.replace('_', ' ')}, over its max_{name} of {limit}. "
-                "Retry to go on with a fresh allowance, or raise usage_limits.",
-                code="framework_usage_limit",
-            )
-    return None

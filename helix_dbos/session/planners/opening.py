@@ -1,9 +1,7 @@
-"""An entry: what a caller asks for, and the one commit that it comes to. Deciding needs no database."""
+"""From an entry to the one commit that opens its run, or to its refusal."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from helix_dbos.errors import (
     AgentAlreadyRunningError,
@@ -13,116 +11,36 @@ from helix_dbos.errors import (
     RunStartRejectedError,
 )
 from helix_dbos.limits import Usage
-from helix_dbos.messages import HIDDEN, INTERRUPTED, Message, Part, Text, UserInput, part_to_json, user_parts
-from helix_dbos.results import OnPending
-from helix_dbos.runtime.agents import Known
-from helix_dbos.session import outcomes as rows
-from helix_dbos.session.commits import (
-    Commit,
-    Effects,
-    Opening,
-    append_messages,
-    commit_state,
-    truncate_messages,
-)
-from helix_dbos.session.model import Lineage, Session
-from helix_dbos.session.planners.closing import Closing, close_step, rebased_writes
-from helix_dbos.store.loading import Mark, point_after
-from helix_dbos.store.stream_log import Line, line
-from helix_dbos.values import state as states
-from helix_dbos.values.json import JsonObject, check_id, dumps, to_json_object
-from helix_dbos.values.patches import diff
-from helix_dbos.wire.child import DEPTH
+from helix_dbos.messages import DEPTH, HIDDEN, INTERRUPTED, Message, Text
+from helix_dbos.session import stream
+from helix_dbos.session.checkpoints import StoredCheckpoint, point_after
+from helix_dbos.session.commits import Commit, append_messages, truncate_messages
+from helix_dbos.session.effects.base import Effect
+from helix_dbos.session.effects.history import AppendMessages
+from helix_dbos.session.effects.questions import CloseQuestions
+from helix_dbos.session.effects.runs import OpenRun
+from helix_dbos.session.effects.staging import RebaseWrites, Unstage
+from helix_dbos.session.effects.state import SetAttributes
+from helix_dbos.session.entry import Entry
+from helix_dbos.session.model import Session
+from helix_dbos.session.planners.closing import close_step, has_child
+from helix_dbos.session.planners.writes import changes_between, rebased_writes, state_commit
+from helix_dbos.session.stream import NewChunk
+from helix_dbos.session.window import Fact
+from helix_dbos.values.json import JsonObject
+from helix_dbos.values.shapes import Shape
+from helix_dbos.values.state import normalize, with_keys
 
-_NEW_TURN = {"usage": Usage(), "turn_steps": 0, "forced": 0, "unfinished": {}}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Entry:
-    """A checked request to begin a run. Build one from a caller's arguments with `Entry.of`."""
-
-    kind: Literal["start", "resume", "retry"]
-    session_id: str | None
-    agent: str | None = None
-    parts: tuple[Part, ...] | None = None
-    user_id: str | None = None
-    context: JsonObject | None = None
-    state: JsonObject | None = None
-    metadata: JsonObject | None = None
-    on_pending: OnPending = "cancel"
-    idempotency_key: str | None = None
-    must_be_new: bool = False
-    """Refuse a session that exists, unless the idempotency key is one of its runs'."""
-    message_id: str | None = None
-    replaces: str | None = None
-    """The id of a user message. It and all after it are rewound, and this entry's message takes its place."""
-    lineage: Lineage | None = None
-
-    @staticmethod
-    def of(
-        kind: Literal["start", "resume", "retry"],
-        session_id: str | None,
-        *,
-        agent: str | None = None,
-        message: UserInput | None = None,
-        user_id: str | None = None,
-        context: Mapping[str, object] | None = None,
-        state: object = None,
-        metadata: Mapping[str, object] | None = None,
-        on_pending: OnPending = "cancel",
-        idempotency_key: str | None = None,
-        must_be_new: bool = False,
-        message_id: str | None = None,
-        replaces: str | None = None,
-    ) -> "Entry":
-        """Raises `InvalidInputError` for anything that could not be stored."""
-        if on_pending not in ("cancel", "reject"):
-            raise InvalidInputError("on_pending must be 'cancel' or 'reject'.")
-        return Entry(
-            kind=kind,
-            session_id=None
-            if session_id is None and kind == "start"
-            else check_id(session_id, "The session id"),
-            agent=agent,
-            parts=None if message is None and kind != "start" else user_parts(message or ""),
-            user_id=_optional_id(user_id, "The user id"),
-            context=_optional_object(context, "context"),
-            state=_optional_object(state, "state"),
-            metadata=_optional_object(metadata, "metadata"),
-            on_pending=on_pending,
-            idempotency_key=_optional_id(idempotency_key, "The idempotency key"),
-            must_be_new=must_be_new,
-            message_id=_optional_id(message_id, "The message id"),
-            replaces=_optional_id(replaces, "The message id"),
-        )
-
-    @property
-    def rewinds(self) -> bool:
-        return self.kind == "retry" or self.replaces is not None
-
-    @property
-    def fingerprint(self) -> str | None:
-        """What a repeat of this entry's idempotency key has to match."""
-        if self.idempotency_key is None:
-            return None
-        said = [part_to_json(part) for part in self.parts] if self.parts else self.kind
-        return hashlib.sha256(dumps(said)).hexdigest()[:32]
-
-
-def _optional_id(value: object, what: str) -> str | None:
-    return None if value is None else check_id(value, what)
-
-
-def _optional_object(value: object, what: str) -> JsonObject | None:
-    return None if value is None else to_json_object(value, what)
+_NEW_TURN = {"usage": Usage(), "turn_steps": 0, "forced": 0, "unfinished": {}, "cursors": {}}
 
 
 def new_session(entry: Entry, session_id: str) -> Session:
     """The session that an entry will create."""
-    session = Session(id=session_id, agent=entry.agent or "", user_id=entry.user_id)
-    if entry.lineage is not None:
-        session.parent, session.depth = entry.lineage.key, entry.lineage.depth
-        session.delegated = entry.lineage.companion is None
+    session = Session.new(session_id, entry.agent or "")
+    session.user_id = entry.user_id
+    if entry.parent is not None:
+        session.parent, session.depth = entry.parent.key, entry.parent.depth + 1
+        session.companion, session.delegated = entry.companion, entry.companion is None
     elif type(depth := (entry.metadata or {}).get(DEPTH)) is int:
         session.depth = min(max(depth, 0), 1000)
     return session
@@ -152,7 +70,7 @@ def refusal(entry: Entry, session: Session) -> HelixError | None:
         problem = "already exists. Resume it, or choose another id"
     elif refused := not_theirs(entry, session):
         return refused
-    elif session.delegated and not (entry.kind == "retry" and entry.lineage):
+    elif session.delegated and not (entry.kind == "retry" and entry.parent):
         problem = "is a sub-agent's, and only its parent drives it. Fork it to go on from there"
     elif entry.kind == "retry":
         problem = (
@@ -165,125 +83,129 @@ def refusal(entry: Entry, session: Session) -> HelixError | None:
     return RunStartRejectedError(f"{name} {problem}.") if problem else None
 
 
-def plan(
-    entry: Entry,
-    session: Session,
-    known: Known | None,
-    opening: Opening,
-    marks: list[Mark],
-    dropped: HelixError | None,
-) -> Commit:
-    """The entry's commit. `marks` are the live checkpoints if it rewinds; `dropped` is as `close_step`'s refusal."""
-    opening = replace(
-        opening,
-        idempotency_key=entry.idempotency_key,
-        fingerprint=entry.fingerprint,
-        context=entry.context,
-        metadata=session.metadata | entry.metadata if entry.metadata else None,
-        lineage=entry.lineage,
-    )
-    if entry.kind == "retry":
-        return _retry(entry, session, known, opening, marks)
-    if entry.parts is None and session.open_calls():
-        state = _entry_state(entry, session, known, session.state)
-        lines = _patch_lines(session, session.state, state)
-        rewrites = rebased_writes(session, session.open_calls(), session.state, state)
-        return commit_state(
-            "resume",
-            session,
-            state,
-            opening=opening,
-            lines=lines,
-            rewrites=rewrites,
-            counters={"usage": Usage()},
+def upgraded_state(shape: Shape, session_id: str, stored: JsonObject) -> JsonObject:
+    """Stored state, brought up to this deploy's `state_type`."""
+    try:
+        return normalize(shape, stored)
+    except InvalidInputError as error:
+        raise RunStartRejectedError(
+            f"The stored state of session '{session_id}' does not fit the agent's state_type. {error} "
+            "Make the type accept it, or pass state= with a value that fits."
+        ) from error
+
+
+@dataclass(frozen=True, slots=True)
+class EntryPlanner:
+    """Plans the commit of an entry that `refusal` has let through.
+
+    An entry that rewinds needs the session's live `checkpoints` and its whole history. `dropped` is the error that
+    made us discard the open step's state writes, if any.
+    """
+
+    entry: Entry
+    session: Session
+    checkpoints: Sequence[StoredCheckpoint] = ()
+    dropped: HelixError | None = None
+
+    def plan(self, opening: OpenRun) -> Commit:
+        entry = self.entry
+        keyed = replace(
+            opening, idempotency_key=entry.idempotency_key, fingerprint=entry.fingerprint, parent=entry.parent
         )
-    effects = Effects(opening=opening, counters=_NEW_TURN | {"cursors": {}}, settle=list(session.questions))
-    said = _opening_messages(entry, session)
-    if entry.replaces is not None:
-        return _replace(entry, session, known, marks, said, effects)
-    closing = close_step(session, "a new message came first", refusal=dropped)
-    state = _entry_state(entry, session, known, closing.state)
-    changes = [] if state is session.state else diff(session.state, state)
-    if not (changes or closing.messages or session.staged):
-        return append_messages(entry.kind, said, **effects)
-    lines = closing.lines + _patch_lines(session, closing.state, state)
-    commit = Closing(closing.messages, state, changes, lines).commit(
-        entry.kind, list(session.staged), said, **effects
+        effects = [keyed, self._attributes()]
+        if entry.kind == "retry":
+            return self._retry(effects)
+        if entry.parts is None and self.session.open_calls():
+            state = self._state(self.session.state)
+            return state_commit("resume", self.session, state, *effects, counters={"usage": Usage()})
+        effects.append(CloseQuestions(list(self.session.questions)))
+        return self._new_turn(effects) if entry.replaces is None else self._edit(entry.replaces, effects)
+
+    def _attributes(self) -> SetAttributes:
+        entry, session = self.entry, self.session
+        same_context = entry.context is None or not changes_between(session.context, entry.context)
+        metadata = session.metadata | entry.metadata if entry.metadata else None
+        return SetAttributes(None if same_context else entry.context, metadata)
+
+    def _new_turn(self, effects: list[Effect]) -> Commit:
+        session, said = self.session, self._messages()
+        closing = close_step(session, "a new message came first", refusal=self.dropped)
+        state = self._state(closing.state)
+        changes = changes_between(session.state, state)
+        if not (changes or closing.messages or session.staged):
+            return append_messages(self.entry.kind, said, *effects, counters=_NEW_TURN)
+        commit = replace(closing, state=state, changes=changes).commit(
+            self.entry.kind,
+            list(session.staged),
+            *effects,
+            then=said,
+            chunks=self._patches(closing.state, state),
+            counters=_NEW_TURN,
+        )
+        return replace(commit, operation="state")
+
+    def _retry(self, effects: list[Effect]) -> Commit:
+        """Go back to just before the failure. What was staged stays, and is announced again."""
+        session, good = self.session, self.checkpoints[:-1]
+        point = point_after(good)
+        state = self._state(point.state)
+        results = [staged.result for staged in session.staged.values() if staged.result]
+        # A pause or an earlier retry may have announced some already, so the stream goes back to the step's reply.
+        before_the_reply = sum(checkpoint.message_count < point.message_count for checkpoint in good)
+        shown = good[: before_the_reply + 1] if session.staged else good
+        chunks = [
+            _rewound(shown),
+            *(stream.tool_end(session.progress.step, result) for result in results),
+            *self._patches(point_after(shown).state, state),
+        ]
+        calls = session.history.at(point.message_count - 1).calls
+        rebase = RebaseWrites(rebased_writes(session, calls, point.state, state))
+        # A child is followed from where it was left, and its start and its end are announced anew.
+        followed = [call_id for call_id in session.staged if has_child(session, call_id)]
+        cursors = {call_id: session.progress.cursors.get(call_id, 0) for call_id in followed}
+        return truncate_messages(
+            "retry", point, state, *effects, rebase, chunks=chunks, counters=_NEW_TURN | {"cursors": cursors}
+        )
+
+    def _edit(self, message_id: str, effects: list[Effect]) -> Commit:
+        """Go back to just before a user's message, and put the entry's own in its place."""
+        session = self.session
+        if (position := session.history.facts.get(Fact("turn", message_id))) is None:
+            raise NotFoundError(f"Session '{session.id}' has no user message {message_id!r}.")
+        earlier = [checkpoint for checkpoint in self.checkpoints if checkpoint.message_count <= position]
+        point = replace(point_after(earlier), message_count=position)
+        # The commit that stored the message may also have set the state, which its replacement keeps.
+        state = self._state(point_after(self.checkpoints[: len(earlier) + 1]).state)
+        effects = [*effects, AppendMessages(self._messages()), Unstage(list(session.staged))]
+        chunks = [_rewound(earlier), *self._patches(point.state, state)]
+        return truncate_messages(self.entry.kind, point, state, *effects, chunks=chunks, counters=_NEW_TURN)
+
+    def _messages(self) -> list[Message]:
+        if self.entry.parts is not None:
+            message = Message("user", self.entry.parts)
+            return [replace(message, id=self.entry.message_id) if self.entry.message_id else message]
+        if self.session.history.last.metadata.get(
+            INTERRUPTED
+        ):  # No provider takes a request that ends on a reply.
+            return [Message("user", (Text("Go on from where you were interrupted."),), {HIDDEN: True})]
+        return []
+
+    def _state(self, stored: JsonObject) -> JsonObject:
+        """The caller's keys over the stored state, checked against the agent's type if it is known here."""
+        session, given = self.session, self.entry.state
+        if session.shape is None:
+            return stored | given if given else stored
+        if given or not session.key:
+            return with_keys(session.shape, stored, given or {})
+        if session.state_checked and stored is session.state:
+            return stored
+        return upgraded_state(session.shape, session.id, stored)
+
+    def _patches(self, before: JsonObject, after: JsonObject) -> list[NewChunk]:
+        return stream.state_patches(self.session.progress.step, changes_between(before, after))
+
+
+def _rewound(kept: Sequence[StoredCheckpoint]) -> NewChunk:
+    return (
+        stream.history_rewound(kept[-1].step, kept[-1].stream_head) if kept else stream.history_rewound(0, 0)
     )
-    return replace(commit, operation="state")
-
-
-def _opening_messages(entry: Entry, session: Session) -> list[Message]:
-    if entry.parts is not None:
-        message = Message("user", entry.parts)
-        return [replace(message, id=entry.message_id) if entry.message_id else message]
-    if session.messages[-1].metadata.get(INTERRUPTED):  # No provider takes a request that ends on a reply.
-        return [Message("user", (Text("Go on from where you were interrupted."),), {HIDDEN: True})]
-    return []
-
-
-def _entry_state(entry: Entry, session: Session, known: Known | None, stored: JsonObject) -> JsonObject:
-    """The caller's keys over the stored state, checked against the agent's type if it is known here."""
-    if known is None:
-        return stored | entry.state if entry.state else stored
-    if entry.state or not session.key:
-        return states.with_keys(known.state, stored, entry.state or {})
-    return stored if session.state_checked and stored is session.state else known.upgraded(session.id, stored)
-
-
-def _patch_lines(session: Session, before: JsonObject, after: JsonObject) -> list[Line]:
-    changes = [] if before is after else diff(before, after)
-    return [line("state_patch", session.progress.step, patches=changes)] if changes else []
-
-
-def _rewound(marks: list[Mark]) -> Line:
-    step, head = (marks[-1].step, marks[-1].stream_head) if marks else (0, 0)
-    return line("rewound", step, atStep=step, atSequence=head)
-
-
-def _retry(
-    entry: Entry, session: Session, known: Known | None, opening: Opening, marks: list[Mark]
-) -> Commit:
-    """Go back to just before the failure. What was staged stays, and is announced again."""
-    good = marks[:-1]
-    point = point_after(good)
-    state = _entry_state(entry, session, known, point.state)
-    kept = [
-        rows.end_line(staged.result, session.progress.step)
-        for staged in session.staged.values()
-        if staged.result
-    ]
-    # A pause or an earlier retry may have announced some already, so the stream goes back to the step's reply.
-    before_the_reply = sum(mark.message_count < point.message_count for mark in good)
-    shown = good[: before_the_reply + 1] if session.staged else good
-    lines = [_rewound(shown), *kept, *_patch_lines(session, point_after(shown).state, state)]
-    rewrites = rebased_writes(session, session.messages[point.message_count - 1].calls, point.state, state)
-    # A child is followed from where it was left, and its start and its end are announced anew.
-    cursors = {name: at for name, at in session.progress.cursors.items() if name in session.staged}
-    counters = _NEW_TURN | {"cursors": cursors}
-    return truncate_messages(
-        "retry", point, state, opening=opening, lines=lines, rewrites=rewrites, counters=counters
-    )
-
-
-def _replace(
-    entry: Entry,
-    session: Session,
-    known: Known | None,
-    marks: list[Mark],
-    said: list[Message],
-    effects: Effects,
-) -> Commit:
-    found = (
-        at
-        for at, message in enumerate(session.messages)
-        if (message.id, message.role) == (entry.replaces, "user")
-    )
-    if (position := next(found, None)) is None:
-        raise NotFoundError(f"Session '{session.id}' has no user message {entry.replaces!r}.")
-    earlier = [mark for mark in marks if mark.message_count <= position]
-    point = replace(point_after(earlier), message_count=position)
-    # The commit that stored the message may also have set the state, which its replacement keeps.
-    state = _entry_state(entry, session, known, point_after(marks[: len(earlier) + 1]).state)
-    effects["lines"] = [_rewound(earlier), *_patch_lines(session, point.state, state)]
-    return truncate_messages(entry.kind, point, state, said, list(session.staged), **effects)

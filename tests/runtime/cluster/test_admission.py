@@ -11,12 +11,11 @@ from tests.support.operating import Gate, column, count, echo, takeovers
 from tests.support.waiting import eventually
 
 
-async def test_runs_past_the_cap_wait_on_a_queue_and_children_take_no_slot(url):
+async def test_runs_past_the_cap_wait_their_turn_and_children_take_no_slot(url):
     gate = Gate()
     parent = agent_calling(Call("gated", {"message": "go"}), name="parent", tools=[gate.agent.as_tool()])
     async with Helix(url, agents=[parent], max_concurrent_runs=2) as helix:
         runs = [await helix.start(parent, "go") for _ in range(7)]
-        await eventually(lambda: count(url, "helix.workflow_status WHERE queue_name IS NOT NULL") == 5)
         await eventually(lambda: gate.inside == 2)
         assert len((await helix.sessions(status="queued")).items) == 5
         gate.open()
@@ -28,7 +27,7 @@ async def test_a_full_replicas_overflow_is_run_by_one_that_has_room(replicas, ur
     stuck = Gate("worker")
     async with Helix(url, agents=[stuck.agent], max_concurrent_runs=2, drain_timeout=0) as full:
         runs = [await full.start("worker", "go") for _ in range(6)]
-        await eventually(lambda: (stuck.inside, len(full._runtime.worker.held)) == (2, 4))
+        await eventually(lambda: (stuck.inside, len(full._service.reads.worker.held)) == (2, 2))
         replicas.spawn(app, url, only=["worker"])
 
         assert [result.text for result in await results(runs[2:])] == ["done"] * 4

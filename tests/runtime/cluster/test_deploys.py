@@ -9,7 +9,6 @@ import pytest
 from dbos import DBOS
 
 from helix_dbos import Helix, QueueLimits, SetupError
-from helix_dbos.runtime.engine import workflow
 from tests.support.deployments import app, app_with_own_dbos, hanging, results
 from tests.support.operating import ROOT, Gate, column, count, echo, sql, takeovers, tool_results
 from tests.support.waiting import eventually
@@ -22,7 +21,7 @@ async def test_shutdown_lets_a_run_finish_and_leaves_new_ones_to_others(url):
     await eventually(lambda: gate.inside)
     assert (await helix.health()).runs == 1
     closing = asyncio.create_task(helix.__aexit__())
-    await eventually(lambda: not helix._runtime.worker.accepting)
+    await eventually(lambda: not helix._service.reads.worker.accepting)
     assert "draining" in (await helix.health()).problem
     late = await helix.start(gate.agent, "go")
     gate.open()
@@ -133,7 +132,7 @@ async def test_a_run_whose_workflow_is_lost_gets_another(url):
         runs += [await helix.start(gate.agent, "go") for _ in range(4)]
         await eventually(lambda: count(url, "helix.workflow_status WHERE status = 'ENQUEUED'") == 4)
         running, missing, cancelled, dead, outdated = (
-            workflow.workflow_id(helix._runtime.tag, run.run_id, 1) for run in runs
+            helix._service.sessions.workflows.id_of(run.run_id, 1) for run in runs
         )
         await asyncio.to_thread(DBOS.delete_workflows, [missing])
         await asyncio.to_thread(DBOS.cancel_workflows, [cancelled, running])

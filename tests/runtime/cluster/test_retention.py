@@ -5,7 +5,7 @@ import psycopg
 import pytest
 
 from helix_dbos import Helix, InvalidInputError, QueueLimits, StreamTruncatedError, tool
-from helix_dbos.runtime.cluster.retention import Expired, Pruned, expire, prune
+from helix_dbos.runtime.cluster.retention import Expired, Pruned
 from helix_dbos.testing import Call
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text
 from tests.support.operating import Gate, column, count, echo, sql
@@ -58,7 +58,7 @@ async def test_old_chunks_expire_and_the_history_and_later_runs_stay(helix, heli
         first.run_id,
     )
 
-    assert await expire(helix._runtime) == Expired(runs=1, voids=0, workflows=0)
+    assert await helix._runtime.retention.expire() == Expired(runs=1, voids=0, workflows=0)
 
     with pytest.raises(StreamTruncatedError) as refusal:
         await all_chunks(helix, "s")
@@ -76,7 +76,9 @@ async def test_passes_on_two_replicas_share_the_work_and_spare_a_live_run(helix,
     await workflows_ended(helix_database_url, running=1)
 
     async with Helix(helix_database_url, worker=False) as other:
-        passes = await asyncio.gather(expire(helix._runtime, NOW), expire(other._runtime, NOW))
+        passes = await asyncio.gather(
+            helix._runtime.retention.expire(NOW), other._runtime.retention.expire(NOW)
+        )
 
     assert sum(done.runs for done in passes) == 120
     assert column(helix_database_url, "SELECT status FROM helix.workflow_status") == ["PENDING"]
@@ -89,13 +91,13 @@ async def test_expiry_passes_over_a_locked_session_and_takes_it_later(helix, hel
     await helix.run("echo", "hi")
     with psycopg.connect(helix_database_url) as rival:
         rival.execute("SELECT FROM helix.agent_sessions FOR NO KEY UPDATE")
-        assert (await expire(helix._runtime, NOW)).runs == 0
-    assert (await expire(helix._runtime, NOW)).runs == 1
+        assert (await helix._runtime.retention.expire(NOW)).runs == 0
+    assert (await helix._runtime.retention.expire(NOW)).runs == 1
 
 
 async def test_a_paused_run_can_be_answered_after_its_chunks_expire(helix):
     paused = await helix.run(asker, "go", session_id="s")
-    await expire(helix._runtime, NOW)
+    await helix._runtime.retention.expire(NOW)
     await helix.approve("s", paused.pending[0].tool_call_id)
     assert streamed_text([chunk async for chunk in helix.stream("s")], "s") == "done"
 
@@ -105,9 +107,9 @@ async def test_void_checkpoints_are_kept_for_a_day_whatever_the_retention(helix_
     for hours in (23, 25):
         sql(helix_database_url, insert, timedelta(hours=hours))
     async with Helix(helix_database_url, worker=False, retention=None) as helix:
-        assert await expire(helix._runtime) == Expired(0, 1, 0)
-        assert await expire(helix._runtime, NOW) == Expired(0, 0, 0)
-        assert await expire(helix._runtime, timedelta.max) == Expired(0, 0, 0)
+        assert await helix._runtime.retention.expire() == Expired(0, 1, 0)
+        assert await helix._runtime.retention.expire(NOW) == Expired(0, 0, 0)
+        assert await helix._runtime.retention.expire(timedelta.max) == Expired(0, 0, 0)
 
 
 async def test_a_worker_expires_in_the_background(helix_database_url):
@@ -123,7 +125,7 @@ async def test_workflows_that_a_rate_limit_still_counts_stay(helix_database_url)
     async with Helix(helix_database_url, agents=[batch]) as helix:
         await helix.run(batch, "hi")
         await workflows_ended(helix_database_url)
-        assert await expire(helix._runtime, NOW) == Expired(runs=1, voids=0, workflows=0)
+        assert await helix._runtime.retention.expire(NOW) == Expired(runs=1, voids=0, workflows=0)
 
 
 async def test_prune_takes_whole_finished_trees_and_nothing_running_paused_or_new(
@@ -138,10 +140,10 @@ async def test_prune_takes_whole_finished_trees_and_nothing_running_paused_or_ne
     await helix.run("echo", "hi", session_id="new")
     await workflows_ended(helix_database_url, running=1)
 
-    assert await prune(helix._runtime, WEEK, dry_run=True) == Pruned(sessions=31, children=1)
+    assert await helix._runtime.retention.prune(WEEK, dry_run=True) == Pruned(sessions=31, children=1)
     assert len(ids(helix_database_url)) == 34
     seen = []
-    assert await prune(helix._runtime, WEEK, progress=seen.append) == Pruned(sessions=31, children=1)
+    assert await helix._runtime.retention.prune(WEEK, progress=seen.append) == Pruned(sessions=31, children=1)
 
     assert seen == [Pruned(25, 1), Pruned(31, 1)]
     assert ids(helix_database_url) == ["new", "paused", "running"]
@@ -154,15 +156,15 @@ async def test_prune_spares_a_finished_root_whose_child_is_in_use(helix, helix_d
     await helix.run(parent, "go")
     sql(helix_database_url, "UPDATE helix.agent_sessions SET updated_at = now() - %s", 2 * WEEK)
     sql(helix_database_url, f"UPDATE helix.agent_sessions SET {change} WHERE parent IS NOT NULL")
-    assert await prune(helix._runtime, WEEK, dry_run=True) == Pruned()
-    assert await prune(helix._runtime, WEEK) == Pruned()
+    assert await helix._runtime.retention.prune(WEEK, dry_run=True) == Pruned()
+    assert await helix._runtime.retention.prune(WEEK) == Pruned()
 
 
 async def test_prune_spares_a_session_that_is_waking(helix, helix_database_url):
     await helix.run("echo", "one", session_id="s")
     async with await psycopg.AsyncConnection.connect(helix_database_url) as app:
         run = await helix.resume("s", "two", transaction=app)
-        assert await prune(helix._runtime, NOW) == Pruned()
+        assert await helix._runtime.retention.prune(NOW) == Pruned()
     assert (await run.result()).text == "echo two"
 
 
@@ -174,11 +176,11 @@ async def test_prune_beside_live_turns_never_takes_a_running_session(helix):
 
     chats = asyncio.gather(*(chat(f"s{n}") for n in range(4)))
     while not chats.done():
-        await prune(helix._runtime, NOW)
+        await helix._runtime.retention.prune(NOW)
     await chats
 
 
 async def test_prune_refuses_a_negative_age(helix_database_url):
     async with Helix(helix_database_url, worker=False) as helix:
         with pytest.raises(InvalidInputError, match="not negative"):
-            await prune(helix._runtime, -WEEK)
+            await helix._runtime.retention.prune(-WEEK)

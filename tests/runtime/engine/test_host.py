@@ -7,7 +7,6 @@ import pytest
 from dbos import DBOS, SetWorkflowID
 
 from helix_dbos import AgentAlreadyRunningError, Helix, QueueLimits, tool
-from helix_dbos.runtime.cluster.retention import expire
 from tests.support.agents import agent_calling, history
 from tests.support.operating import Gate, column, count, echo, sql, tool_results
 from tests.support.waiting import eventually, eventually_sync
@@ -69,7 +68,7 @@ async def test_helix_joins_the_hosts_dbos_and_leaves_it_as_it_was(url, configure
         assert await tool_results(helix, (await helix.run(agent, "go")).session_id) == [42]
         ours = "dbos.workflow_status WHERE name = 'helix.run' AND application_version = 'shop-7'"
         await eventually(lambda: count(url, f"{ours} AND status = 'SUCCESS'") == 1)
-        assert (await expire(helix._runtime, timedelta())).workflows == 1
+        assert (await helix._runtime.retention.expire(timedelta())).workflows == 1
 
     assert column(url, "SELECT name FROM dbos.workflow_status") == ["double"]
     assert count(url, "helix.workflow_status") == 0
@@ -132,3 +131,32 @@ def test_blocking_entries_are_steps_of_a_hosts_sync_workflow(url, configured):
         eventually_sync(lambda: DBOS.get_workflow_status("sync").status == "SUCCESS")
         assert DBOS.get_workflow_status("sync").output == outcome
     assert count(url, "helix.agent_runs") == 2
+
+
+@DBOS.workflow()
+async def approve_and_fork(session_id, call_id, checkpoint_id):
+    answer = await host["helix"].approve(session_id, call_id)
+    return answer.status, answer.run_id, await host["helix"].fork(session_id, checkpoint_id)
+
+
+async def test_answers_and_forks_are_steps_of_a_hosts_workflow(url, configured):
+    DBOS.launch()
+    agent = agent_calling("pay", tools=[tool(lambda: "paid", name="pay", requires_approval=True)])
+    async with Helix(url, agents=[agent]) as host["helix"]:
+        helix = host["helix"]
+        [call] = (await helix.run(agent, "go", session_id="s")).pending
+        with SetWorkflowID("manager"):
+            outcome = await approve_and_fork(
+                "s", call.tool_call_id, (await helix.checkpoints("s")).items[0].id
+            )
+        steps = await DBOS.list_workflow_steps_async("manager")
+        assert (outcome[0], [step["function_name"] for step in steps]) == ("accepted", ["helix.entry"] * 2)
+
+        # As if it had crashed after the fork's commit, and before DBOS recorded that.
+        crash = "DELETE FROM dbos.operation_outputs WHERE workflow_uuid = 'manager' AND function_id = 2"
+        sql(url, crash)
+        sql(url, "DELETE FROM dbos.workflow_output WHERE workflow_uuid = 'manager'")
+        sql(url, "UPDATE dbos.workflow_status SET status = 'PENDING' WHERE workflow_uuid = 'manager'")
+        again = await DBOS.resume_workflow_async("manager")
+        assert await again.get_result(polling_interval_sec=0.05) == outcome
+        assert len((await helix.sessions()).items) == 2

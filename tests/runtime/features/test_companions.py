@@ -2,7 +2,7 @@ import asyncio
 from dataclasses import replace
 
 from helix_dbos import Agent, ProviderError, StoreLimits, Usage, tool
-from helix_dbos.session.planners.opening import Entry
+from helix_dbos.session.entry import Entry
 from helix_dbos.store import family
 from helix_dbos.store.loading import load_existing
 from helix_dbos.testing import Call, Reply, ScriptedModel
@@ -193,7 +193,7 @@ async def test_an_edit_ends_the_companions_of_the_branch_that_it_discards(app):
         [second] = [m for m in await history(helix, "s") if m.text == plan(*steps)]
 
         edited = plan(spawn("east", "new"), verb("wait_for", "east"), ("list_companions", {}))
-        await helix._runtime.entries.enter(Entry.of("resume", "s", message=edited, replaces=second.id))
+        await helix._service.entries.enter(Entry.of("resume", "s", message=edited, replaces=second.id))
         await helix.result("s")
 
         assert await notices(helix, "s") == [
@@ -208,11 +208,11 @@ async def test_an_edit_ends_the_companions_of_the_branch_that_it_discards(app):
 async def test_a_replaced_owner_finds_no_companion_to_end(app):
     office = Office()
     async with app(agents=[office.boss]) as helix:
-        db = helix._runtime.db
+        db = helix._service.reads.db
         await helix.run(office.boss, plan(), session_id="s")
-        earlier = (await load_existing(db, "s")).session
+        earlier = (await load_existing(db, "s", "none")).session
         await helix.run(office.boss, plan(spawn("east", "one")), session_id="s")
-        current = (await load_existing(db, "s")).session
+        current = (await load_existing(db, "s", "none")).session
         assert [companion.name for companion in await family.companions(db, current)] == ["east"]
         for replaced in (earlier, replace(current, epoch=current.epoch - 1)):
             assert await family.companions(db, replaced) == []

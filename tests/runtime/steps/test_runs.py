@@ -375,7 +375,7 @@ async def test_waiting_readers_hold_no_connection(serve):
     elsewhere = await serve(worker=False, pool_size=1)
     await helix.start(agent, "hi", session_id="s")
     readers = asyncio.gather(*(all_chunks(elsewhere, "s") for _ in range(20)))
-    await eventually(lambda: sum(map(len, elsewhere._runtime.feed._watches.values())) == 20)
+    await eventually(lambda: sum(map(len, elsewhere._service.reads.feed._watches.values())) == 20)
     assert (await elsewhere.session("s")).status == "active"
     gate.set()
     assert {streamed_text(chunks, "s") for chunks in await readers} == {"done"}

@@ -170,7 +170,7 @@ async def test_an_answer_whose_commit_lost_its_reply_gets_the_runs_stream(desk):
 
 async def test_an_untyped_failure_of_a_submit_is_a_rejection_that_tells_nothing_of_it(desk, monkeypatch):
     reply = answering(await paused_on(desk, "refund"), APPROVED)
-    raising(monkeypatch, desk.helix._runtime.answers, "submit")
+    raising(monkeypatch, desk.helix._service.answers, "submit")
     response = await desk.post(reply)
     assert (rejections_in(chunks_of(response)), await pending(desk)) == (["internal_error"], ["refund"])
     assert "secret" not in response.text
@@ -178,25 +178,25 @@ async def test_an_untyped_failure_of_a_submit_is_a_rejection_that_tells_nothing_
 
 async def test_an_untyped_failure_of_a_resume_is_a_rejection(desk, monkeypatch):
     reply = await stalled(desk)
-    raising(monkeypatch, desk.helix._runtime.entries, "enter")
+    raising(monkeypatch, desk.helix._service.entries, "enter")
     assert (rejections_in(chunks_of(await desk.post(reply))), desk.ran) == (["internal_error"], {})
 
 
 async def test_a_failure_after_the_submit_woke_the_run_still_gets_that_runs_stream(desk, monkeypatch):
     reply = answering(await paused_on(desk, "refund"), APPROVED)
-    raising(monkeypatch, desk.helix._runtime.answers, "submit", afterwards=True)
+    raising(monkeypatch, desk.helix._service.answers, "submit", afterwards=True)
     assert (text_of(chunks_of(await desk.post(reply))), desk.ran) == ("Done.", {"refund": 1})
 
 
 async def test_a_resume_refused_because_a_rival_woke_the_run_gets_that_runs_stream(desk, monkeypatch):
     reply = await stalled(desk)
-    enter = desk.helix._runtime.entries.enter
+    enter = desk.helix._service.entries.enter
 
     async def beaten_to_it(entry):
         await enter(entry)
         return await enter(entry)
 
-    monkeypatch.setattr(desk.helix._runtime.entries, "enter", beaten_to_it)
+    monkeypatch.setattr(desk.helix._service.entries, "enter", beaten_to_it)
     chunks = chunks_of(await desk.post(reply))
     assert (text_of(chunks), rejections_in(chunks), desk.ran) == ("Fair.", [], {"refund": 1})
 
@@ -240,7 +240,7 @@ async def test_a_stream_that_cannot_be_read_after_the_commit_never_looks_finishe
     async def unreadable(*args, **options):
         raise RuntimeError("No stream.")
 
-    monkeypatch.setattr(desk.helix._runtime.reads, "batches", unreadable)
+    monkeypatch.setattr(desk.helix._service.reads, "batches", unreadable)
     _, error, finish = chunks_of(await desk.post(user("Go")))
     assert (json.loads(error["errorText"])["code"], finish["finishReason"]) == (
         "transport_stream_drop",

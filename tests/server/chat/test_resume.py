@@ -7,7 +7,6 @@ from itertools import count
 import pytest
 
 from helix_dbos import ProviderError
-from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.testing import Call, Reply
 from tests.server.chat.pages import HOOKS, comparable, said, tools
 
@@ -56,7 +55,7 @@ async def test_a_reload_replays_earlier_round_trips_after_their_chunks_have_expi
     ]
     page = await open_page(outputs={"locate": "Oslo"})
     [asked] = tools(await page.say("Go"), "refund")
-    assert (await expire(desk.helix._runtime, timedelta(0))).runs
+    assert (await desk.helix._runtime.retention.expire(timedelta(0))).runs
     await page.begin("addToolApprovalResponse", {"id": asked["approval"]["id"], "approved": False})
     await showing(page, "Go", "A. B. C")
 

@@ -7,7 +7,6 @@ import pytest
 
 from helix_dbos import File, ProviderError
 from helix_dbos.client import HelixClient
-from helix_dbos.runtime.cluster.retention import expire
 from helix_dbos.testing import Call, Reply
 from tests.server.chat.desk import calls
 from tests.server.chat.pages import CLASSES, comparable, said, tools
@@ -228,7 +227,7 @@ async def test_an_untyped_failure_is_posted_once_and_can_be_sent_again(desk, ope
     desk.scripts["Go"] = [calls("locate"), Reply("Done.")]
     page = await open_page(outputs={"locate": "Oslo"})
     with monkeypatch.context() as patch:
-        patch.setattr(desk.helix._runtime.answers, "submit", broken)
+        patch.setattr(desk.helix._service.answers, "submit", broken)
         view = await page.say("Go")
     assert (view["error"], view["posts"], rejections(view)) == (None, 2, ["internal_error"])
 
@@ -300,7 +299,7 @@ async def test_a_pause_that_outlasted_its_chunks_is_read_and_answered(desk, open
     desk.scripts["Go"] = [Reply(calls=[call]), Reply("Done.")]
     desk.scripts["Task"] = [calls("refund"), Reply("Refunded.")]
     await (await open_page()).say("Go")
-    assert (await expire(desk.helix._runtime, timedelta(0))).runs
+    assert (await desk.helix._runtime.retention.expire(timedelta(0))).runs
     assert (await HelixClient(f"{desk.url}/desk", http_client=desk.http).result(desk.id)).pending
 
     view = await (await open_page()).decide("refund", True)

@@ -1,0 +1,95 @@
+"""Running a tool that is a function of this process."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from helix_dbos.context import ToolContext
+from helix_dbos.messages import OUTPUT
+from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor
+from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.run.scope import Scope
+from helix_dbos.runtime.run.user_code import context_of
+from helix_dbos.runtime.tasks import call_user
+from helix_dbos.session import outcomes, stream
+from helix_dbos.session.outcomes import Outcome
+from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.tools import FunctionTool, Tool
+from helix_dbos.values.json import Json, dumps, to_json_value
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+
+class FunctionExecutor(ToolExecutor[FunctionTool]):
+    starts_with_reply = True
+
+    def handles(self, tool: Tool) -> bool:
+        return isinstance(tool, FunctionTool) and not tool.transactional
+
+    async def run(self, call: OpenCall, tool: FunctionTool, arguments: Any) -> Result:
+        await call.mark()
+        return Finished(await invoke(call, tool, arguments))
+
+
+async def invoke(
+    call: OpenCall,
+    tool: FunctionTool,
+    arguments: Any,
+    db: "AsyncSession | None" = None,
+    finish: Callable[[], Awaitable[None]] | None = None,
+) -> Outcome:
+    """Call the tool's function. `finish` is awaited after it, and counts as a part of it."""
+    scope, call_id = call.scope, call.call.tool_call_id
+    emitter = _Emitter(scope, call_id)
+    context = context_of(
+        ToolContext,
+        scope.session,
+        scope.agent.state,
+        scope.settings.deps,
+        call.info.state,
+        tool_call_id=call_id,
+        idempotency_key=call.secret("effect"),
+        approval=call.approval,
+        _emit=emitter.emit,
+        _db=db,
+    )
+
+    async def body() -> Outcome:
+        returned = await call_user(tool.function, **tool.keywords(arguments, context))
+        if tool.finishes and (completion := scope.agent.completion):
+            result = completion.tool.normalized(completion.tool.output.store(returned, "result"))
+        else:
+            result = to_json_value(returned, "result", shown=True)
+        writes = context._draft.writes()
+        if finish is not None:
+            await finish()
+        return outcomes.succeeded(call.call, result, writes, {OUTPUT: True} if tool.finishes else None)
+
+    try:
+        return await call.attempt(body, tool.timeout)
+    finally:
+        emitter.open = False
+
+
+class _Emitter:
+    """Carries `ctx.emit` to the stream, from the loop or from a tool's thread, until the call ends."""
+
+    def __init__(self, scope: Scope, call_id: str) -> None:
+        self.open = True
+        self._scope = scope
+        self._call_id = call_id
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+
+    def emit(self, name: str, data: Json) -> None:
+        scope = self._scope
+        size = SizeCheck("The emitted data", "append", scope.session.id, (), self._call_id)
+        size.check(len(dumps(data)), scope.settings.limits.max_message_bytes)
+        if self.open:
+            chunk = stream.custom(scope.session.progress.step, self._call_id, name, data)
+            if threading.get_ident() == self._thread:
+                scope.journal.push(chunk)
+            else:
+                self._loop.call_soon_threadsafe(scope.journal.push, chunk)

@@ -1,0 +1,45 @@
+"""Handing things to user code, which must never be able to change what we hold."""
+
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from helix_dbos.context import RunContext
+from helix_dbos.messages import Message, Part
+from helix_dbos.session.model import Session
+from helix_dbos.values.json import JsonObject, dumps, loads
+from helix_dbos.values.shapes import Shape
+from helix_dbos.values.state import StateDraft
+
+Context = TypeVar("Context", bound=RunContext)
+
+
+def copy_json(value: Any) -> Any:
+    return loads(dumps(value)) if isinstance(value, dict | list) else value
+
+
+def copy_message(message: Message) -> Message:
+    return replace(message, parts=tuple(map(_copy_part, message.parts)), metadata=copy_json(message.metadata))
+
+
+def _copy_part(part: Part) -> Part:
+    values = ((name, getattr(part, name)) for name in part.__dataclass_fields__)
+    copies = {name: copy_json(value) for name, value in values if isinstance(value, dict | list)}
+    return replace(part, **copies) if copies else part
+
+
+def context_of(
+    kind: type[Context], session: Session, shape: Shape, deps: object, state: JsonObject, **fields: Any
+) -> Context:
+    """Build a context or a hook's event, with its own draft of `state`."""
+    return kind(
+        session_id=session.id,
+        run_id=session.run_id,
+        agent_name=session.agent,
+        step=session.progress.step,
+        user_id=session.user_id,
+        context=MappingProxyType(copy_json(session.context) if session.context else {}),
+        deps=deps,
+        _draft=StateDraft(shape, state),
+        **fields,
+    )

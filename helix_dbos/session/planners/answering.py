@@ -1,0 +1,66 @@
+"""What an answer to a pending call comes to: a refusal, a stored answer, or the next run."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from helix_dbos.agent import Agent
+from helix_dbos.answers import Answer
+from helix_dbos.errors import InvalidInputError
+from helix_dbos.limits import Usage
+from helix_dbos.session.commits import Commit, commit_state
+from helix_dbos.session.effects.questions import StoreAnswers
+from helix_dbos.session.effects.runs import OpenRun
+from helix_dbos.session.model import Question, Session
+from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.tools import ClientTool
+from helix_dbos.values.json import dumps
+from helix_dbos.values.shapes import Shape
+
+
+def check_answer(
+    session: Session, question: Question, answer: Answer, *, max_bytes: int, max_total_bytes: int | None
+) -> None:
+    """Refuse an answer of the wrong kind, the wrong shape, or too large a size."""
+    what = f"Call '{question.call_id}' of tool '{question.tool_name}'"
+    if question.kind == "approval" and answer.kind in ("result", "error"):
+        raise InvalidInputError(f"{what} waits for an approval or a denial, not for a result.")
+    if question.kind == "client" and answer.kind in ("approved", "denied"):
+        raise InvalidInputError(f"{what} waits for a result or an error, not for a decision.")
+    if answer.value is not None:
+        size = len(dumps(answer.value))
+        SizeCheck("The answer", "state", session.id, (), question.call_id).check(size, max_bytes)
+        stored = (other.answer.value for other in session.questions.values() if other.answer)
+        size += sum(len(dumps(value)) for value in stored if value)
+        total = SizeCheck(
+            "With this one, the pending answers' size", "state", session.id, (), question.call_id
+        )
+        total.check(size, max_total_bytes)
+    if answer.kind == "result" and question.result_schema is not None:
+        Shape(question.result_schema, f"The result of tool '{question.tool_name}'").load(answer.value)
+
+
+def check_result_type(agents: Iterable[Agent[Any, Any]], question: Question, answer: Answer) -> None:
+    """A schema cannot say all that a type does. Where the tool is defined, refuse what its type would."""
+    shapes = [
+        tool.output
+        for agent in agents
+        for tool in agent.tools
+        if isinstance(tool, ClientTool) and tool.name == question.tool_name and tool.output
+        if tool.output.schema == question.result_schema
+    ]
+    if answer.kind == "result" and shapes and all(shape.declared == shapes[0].declared for shape in shapes):
+        shapes[0].load(answer.value)
+
+
+def timeouts(session: Session, now: datetime) -> dict[str, Answer]:
+    """An answer for each question whose time has run out."""
+    overdue = (asked for asked in session.unanswered() if asked.expires_at and asked.expires_at <= now)
+    return {asked.call_id: Answer("timeout") for asked in overdue}
+
+
+def answers_commit(answers: Mapping[str, Answer], opening: OpenRun | None = None) -> Commit:
+    """Store answers. Those that complete the set open the next run."""
+    if opening is None:
+        return commit_state("answer", StoreAnswers(answers))
+    return commit_state("answer", StoreAnswers(answers), opening, counters={"usage": Usage()})

@@ -1,0 +1,97 @@
+"""The part of a history that is in memory, and the facts by which the rest of it is found."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from helix_dbos.messages import COMPANION, HIDDEN, Message
+from helix_dbos.session.ids import child_id
+
+SPAWN_COMPANION = "spawn_companion"
+
+FactKind: TypeAlias = Literal["turn", "notice", "call", "companion"]
+
+
+class Fact(NamedTuple):
+    """Something that a message did, stored in an index so that nobody has to scan the history for it.
+
+    A `turn` and a `notice` are named by their message's id, a `call` by the call's id, and a `companion` by
+    the id of the session that its call spawns.
+    """
+
+    kind: FactKind
+    name: str
+
+
+def opens_turn(message: Message) -> bool:
+    """Whether a user wrote this message. The runtime's own user messages are hidden."""
+    return message.role == "user" and not message.metadata.get(HIDDEN)
+
+
+def facts_of(session_id: str, message: Message) -> Iterator[Fact]:
+    if opens_turn(message):
+        yield Fact("turn", message.id)
+    elif COMPANION in message.metadata:
+        yield Fact("notice", message.id)
+    for call in message.calls:
+        yield Fact("call", call.tool_call_id)
+        if call.tool_name == SPAWN_COMPANION:
+            yield Fact("companion", child_id(session_id, message, call.tool_call_id))
+
+
+class Window:
+    """The messages from position `base` to the end of a history. It may hold none."""
+
+    def __init__(
+        self, session_id: str, messages: Iterable[Message] = (), *, base: int = 0, indexed: bool = True
+    ) -> None:
+        self.base = base
+        self.indexed = indexed
+        """Whether the stored index is complete. The first release does not keep it, so its commits outdate it."""
+        self.messages: list[Message] = []
+        self.facts: dict[Fact, int] = {}
+        """The position of each fact in the window."""
+        self.call_ids: set[str] = set()
+        self._session_id = session_id
+        for message in messages:
+            self.append(message)
+
+    @property
+    def end(self) -> int:
+        """How many messages the whole history has."""
+        return self.base + len(self.messages)
+
+    @property
+    def last(self) -> Message:
+        return self.messages[-1]
+
+    def at(self, position: int) -> Message:
+        if position < self.base:
+            raise IndexError(f"Message {position} is before the window, which begins at {self.base}.")
+        return self.messages[position - self.base]
+
+    def append(self, message: Message) -> None:
+        self.facts |= dict.fromkeys(facts_of(self._session_id, message), self.end)
+        self.call_ids.update(call.tool_call_id for call in message.calls)
+        self.messages.append(message)
+
+    def truncate(self, count: int) -> None:
+        """Keep the history's first `count` messages."""
+        self.base = min(self.base, count)
+        del self.messages[count - self.base :]
+        self.facts = {fact: position for fact, position in self.facts.items() if position < count}
+        self.call_ids = {fact.name for fact in self.facts if fact.kind == "call"}
+
+    def latest_reply(self, added: Sequence[Message] = ()) -> int | None:
+        """The position of the current turn's latest reply, once `added` have joined the history."""
+        for position in reversed(range(self.base, self.end + len(added))):
+            message = self.at(position) if position < self.end else added[position - self.end]
+            if message.role == "assistant":
+                return position
+            if opens_turn(message):
+                break
+        return None
+
+    def latest_text(self) -> str:
+        """The text of the current turn's latest reply."""
+        position = self.latest_reply()
+        return "" if position is None else self.at(position).text

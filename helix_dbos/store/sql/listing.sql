@@ -1,0 +1,60 @@
+-- Each list has a `page_key`, which is its cursor. These statements are never prepared, so Postgres drops the
+-- condition of a filter that is NULL before it plans them.
+
+-- name: session_key
+(SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s)
+
+-- name: session_filters
+(%(id)s::text IS NULL OR s.id = %(id)s)
+    AND (%(user_id)s::text IS NULL OR s.user_id = %(user_id)s)
+    AND (%(agent)s::text IS NULL OR s.agent = %(agent)s)
+    AND (%(status)s::text IS NULL OR s.status = %(status)s)
+    AND (%(metadata)s::jsonb IS NULL OR s.metadata <> '{}' AND s.metadata @> %(metadata)s::jsonb)
+    AND (%(context)s::jsonb IS NULL OR s.context <> '{}' AND s.context @> %(context)s::jsonb)
+
+-- name: select_sessions
+SELECT s.key AS page_key, s.id, s.agent, s.status, s.run_id::text, s.user_id,
+    (SELECT id FROM {schema}.agent_sessions WHERE key = s.parent) AS parent_id,
+    s.metadata::text, s.context::text, s.usage, s.more_usage, s.message_count,
+    to_json(s.created_at) AS created_at, to_json(s.updated_at) AS updated_at
+FROM {schema}.agent_sessions s
+
+-- name: session
+{select_sessions} WHERE s.id = %(id)s;
+
+-- name: sessions
+-- Root sessions, or one parent's children.
+{select_sessions}
+WHERE {session_filters}
+    AND CASE WHEN %(parent)s::text IS NULL THEN s.parent IS NULL
+        ELSE s.parent = (SELECT key FROM {schema}.agent_sessions WHERE id = %(parent)s) END
+    AND (%(cursor)s::bigint IS NULL OR s.key < %(cursor)s::bigint)
+ORDER BY s.key DESC LIMIT %(limit)s;
+
+-- name: pending
+SELECT p.key AS page_key, s.id AS session_id, to_json(p)::text AS question
+FROM {schema}.agent_pending p JOIN {schema}.agent_sessions s ON s.key = p.session
+WHERE p.listed AND NOT p.settled AND p.answer IS NULL AND {session_filters}
+    AND (%(kind)s::text IS NULL OR p.kind = %(kind)s)
+    AND (%(cursor)s::bigint IS NULL OR p.key > %(cursor)s::bigint)
+ORDER BY p.key LIMIT %(limit)s;
+
+-- name: messages
+SELECT position AS page_key, to_json(m)::text AS message FROM {schema}.agent_messages m
+WHERE session = {session_key} AND position > coalesce(%(cursor)s::bigint, -1)
+ORDER BY position LIMIT %(limit)s;
+
+-- name: checkpoints
+SELECT version AS page_key, id::text, run_id::text, kind, step, message_count, changes::text, format,
+    to_json(created_at) AS created_at
+FROM {schema}.agent_checkpoints
+WHERE session = {session_key} AND NOT retired AND version > coalesce(%(cursor)s::bigint, -1)
+ORDER BY version LIMIT %(limit)s;
+
+-- name: runs
+SELECT r.start_version AS page_key, r.id::text, r.entry, coalesce(r.status, s.status) AS status, r.usage, r.more_usage,
+    r.claims, r.start_sequence, r.end_sequence, r.outcome::text, r.format,
+    to_json(r.started_at) AS started_at, to_json(r.ended_at) AS ended_at
+FROM {schema}.agent_runs r JOIN {schema}.agent_sessions s ON s.key = r.session
+WHERE r.session = {session_key} AND r.start_version > coalesce(%(cursor)s::bigint, -1)
+ORDER BY r.start_version LIMIT %(limit)s;

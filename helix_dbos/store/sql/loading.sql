@@ -1,0 +1,51 @@
+-- An entry may run these in the app's own transaction, through SQLAlchemy. That takes no :: after a parameter,
+-- and its drivers decode JSON in different ways, so casts are spelled out and JSON is selected as text.
+
+-- name: session
+-- `window` says which messages to read: 'all', 'turn' for the current turn's, or 'none'.
+SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.user_id, s.parent, s.depth,
+    s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
+    s.message_count, w.base, s.indexed_version = s.version AS indexed,
+    s.context::text, s.metadata::text, t.state::text,
+    json_build_object(
+        'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
+        'staged', (SELECT json_agg(g) FROM (
+            SELECT format, call_id, starts, result, writes::text, wave, final
+            FROM {schema}.agent_staging WHERE session = s.key) g),
+        'questions', (SELECT json_agg(p ORDER BY key) FROM {schema}.agent_pending p WHERE session = s.key AND NOT settled),
+        'asked', (SELECT json_agg(call_id) FROM {schema}.agent_pending WHERE session = s.key),
+        'repeated', (SELECT to_json(k) FROM (
+            SELECT id AS run_id, start_sequence, fingerprint FROM {schema}.agent_runs
+            WHERE session = s.key AND idempotency_key = CAST(%(idempotency_key)s AS text)) k)
+    )::text AS details,
+    (SELECT stream_head FROM {schema}.agent_checkpoints WHERE session = s.key AND version = s.version) AS committed_head,
+    (SELECT string_agg(changes::text, E'\n' ORDER BY version) FROM {schema}.agent_checkpoints
+        WHERE session = s.key AND version > greatest(t.version, coalesce(r.end_version, r.start_version))) AS changes,
+    (SELECT json_agg(m ORDER BY position)::text FROM {schema}.agent_messages m
+        WHERE session = s.key AND position >= w.base) AS messages
+FROM {schema}.agent_sessions s
+LEFT JOIN {schema}.agent_states t ON t.session = s.key
+LEFT JOIN {schema}.agent_runs r ON r.id = s.run_id,
+LATERAL (SELECT CASE
+    WHEN CAST(%(window)s AS text) = 'none' THEN s.message_count
+    WHEN CAST(%(window)s AS text) = 'turn' AND s.indexed_version = s.version
+        THEN (SELECT coalesce(max(position), 0) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn')
+    ELSE 0 END AS base) w
+WHERE s.id = %(id)s;
+
+-- name: damaged_session
+-- Only what ending its run takes.
+SELECT key, agent, status, version, run_id::text, epoch, owner::text, stream_head, message_count, stop,
+    ARRAY(SELECT call_id FROM {schema}.agent_pending WHERE session = s.key AND NOT settled AND answer IS NULL)
+        AS unanswered
+FROM {schema}.agent_sessions s WHERE id = %(id)s;
+
+-- name: live_checkpoints
+SELECT id::text, version, message_count, stream_head, step, changes::text, format
+FROM {schema}.agent_checkpoints
+WHERE session = CAST(%(key)s AS bigint) AND version <= CAST(%(version)s AS bigint) AND NOT retired
+ORDER BY version;
+
+-- name: facts
+SELECT name FROM {schema}.agent_facts
+WHERE session = %(key)s AND kind = %(kind)s AND name = ANY (%(names)s) AND position < %(before)s;

@@ -1,0 +1,21 @@
+-- name: from_run
+-- A session's run: the one that is named, or else its current one.
+FROM {schema}.agent_sessions s
+LEFT JOIN {schema}.agent_runs r ON r.session = s.key AND r.id = coalesce(%(run)s::uuid, s.run_id)
+WHERE s.id = %(id)s
+
+-- name: find
+SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.entry, r.start_sequence,
+    s.stream_head AS head, s.stop IS NOT NULL AS stopping
+{from_run};
+
+-- name: result
+SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.format, r.usage, r.more_usage,
+    r.outcome::text, r.end_version,
+    (SELECT state::text FROM {schema}.agent_states WHERE session = s.key AND version <= r.end_version) AS state,
+    (SELECT to_json(m)::text FROM {schema}.agent_messages m, {schema}.agent_checkpoints k
+        WHERE (m.session, m.position) = (s.key, r.reply_position)
+            AND (k.session, k.version) = (s.key, r.end_version) AND NOT k.retired) AS reply,
+    (SELECT json_agg(p ORDER BY p.key)::text FROM {schema}.agent_pending p
+        WHERE p.session = s.key AND s.run_id = r.id AND NOT p.settled AND p.answer IS NULL) AS questions
+{from_run};

@@ -1,0 +1,784 @@
+-- The agent tables as all the migrations leave them. Nothing applies this file: it is for reading, and a test
+-- holds it equal to a migrated database. DBOS's own tables share the schema, so ours are prefixed agent_.
+--
+--   agent_sessions     one conversation, and where its current run stands
+--   agent_states       its state
+--   agent_messages     its history, each message once
+--   agent_facts        an index of that history
+--   agent_checkpoints  one row per commit: counts, and what it did to the state
+--   agent_runs         one row per entry, with the run's outcome
+--   agent_staging      start marks and results of the step that is open
+--   agent_pending      calls put to a person or a client, and their answers
+--   agent_chunks       the stream, a batch of chunks to a row
+--   agent_child_stops  stops that are owed to children in other services
+--   agent_replicas     heartbeats
+--
+-- Invariants
+--   * Every write to a session's rows first locks its agent_sessions row. A write to several
+--     sessions locks parents before children.
+--   * History, state and status change only in agent_commit_v2, which raises the version by one
+--     and inserts a checkpoint whose id is the caller's attempt id.
+--   * A void checkpoint holds an attempt id so that the attempt, if it arrives late, fails.
+--   * A run's writes are fenced on (run_id, epoch, owner). Taking a run away raises its epoch.
+--   * Stream sequences have no gaps and are never reused.
+--   * `format` is the layout of a row's JSON. A release refuses a format newer than its own.
+--   * A session's `format` is the oldest that can go on with it. Older releases are kept away.
+--   * In jsonb, NUL is written as U+FDD0 followed by "0", and U+FDD0 itself is doubled.
+--
+-- Functions carry a version, so that two releases can run side by side during a deploy. They turn
+-- scans off because a connection keeps their plans, and may have made them while a table was tiny.
+
+CREATE TABLE agent_sessions (
+    key            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    parent         bigint REFERENCES agent_sessions ON DELETE CASCADE,
+    version        bigint NOT NULL DEFAULT 0,
+    stream_head    bigint NOT NULL DEFAULT 0,
+    stream_floor   bigint NOT NULL DEFAULT 0,  -- Chunks up to here have expired.
+    created_at     timestamptz NOT NULL DEFAULT now(),
+    updated_at     timestamptz NOT NULL DEFAULT now(),
+    due_at         timestamptz,  -- When a worker should look: a run to dispatch, a stop, a deadline.
+    run_id         uuid NOT NULL,
+    owner          uuid,
+    epoch          integer NOT NULL DEFAULT 0,
+    dispatched     boolean NOT NULL DEFAULT false,  -- A workflow was asked for, for this epoch.
+    claims         smallint NOT NULL DEFAULT 0,  -- Times claimed since the last commit.
+    depth          smallint NOT NULL DEFAULT 0,
+    format         smallint NOT NULL DEFAULT 1,
+    message_count  integer NOT NULL DEFAULT 0,
+    id             text NOT NULL UNIQUE,
+    agent          text NOT NULL,
+    status         text NOT NULL
+        CHECK (status IN ('queued', 'active', 'paused', 'completed', 'failed', 'interrupted')),
+    user_id        text,
+    companion      text,  -- The name under which its parent knows it.
+    dismissed      boolean NOT NULL DEFAULT false,  -- The parent ended this companion, freeing the name.
+    delegated      boolean NOT NULL DEFAULT false,  -- Its pending calls are answered through its parent.
+    context        jsonb NOT NULL DEFAULT '{}',
+    metadata       jsonb NOT NULL DEFAULT '{}',
+    usage          bigint[] NOT NULL DEFAULT '{0,0,0,0}',  -- Requests; input, output and cached tokens.
+    progress       json NOT NULL DEFAULT '{}',  -- Counters that move with stream_head.
+    stop           json,  -- A stop that was asked for and not yet committed.
+    guarded_due_at   timestamptz,  -- Takes the place of due_at from format 2 on.
+    indexed_version  bigint,  -- The version up to which agent_facts is complete.
+    more_usage     jsonb,  -- Keyed counts, beyond the four of `usage`.
+    more_progress  json  -- Keyed values, beyond those of `progress`.
+) WITH (fillfactor = 80);
+
+CREATE INDEX agent_sessions_by_parent ON agent_sessions (parent, key) WHERE parent IS NOT NULL;
+CREATE INDEX agent_sessions_by_user ON agent_sessions (user_id, key) WHERE user_id IS NOT NULL;
+CREATE INDEX agent_sessions_by_agent ON agent_sessions (agent, key);
+CREATE INDEX agent_sessions_by_status ON agent_sessions (status, key);
+CREATE INDEX agent_sessions_by_owner ON agent_sessions (owner) WHERE owner IS NOT NULL;
+CREATE INDEX agent_sessions_due ON agent_sessions (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX agent_sessions_due_in_any_format ON agent_sessions (coalesce(due_at, guarded_due_at))
+    WHERE coalesce(due_at, guarded_due_at) IS NOT NULL;
+CREATE INDEX agent_sessions_by_metadata ON agent_sessions USING gin (metadata jsonb_path_ops)
+    WHERE metadata <> '{}';
+CREATE INDEX agent_sessions_by_context ON agent_sessions USING gin (context jsonb_path_ops)
+    WHERE context <> '{}';
+
+-- Exact whenever no run is in progress. During a run, a large state is not rewritten for each small
+-- change: the current state is this row plus the changes of the checkpoints after `version`.
+CREATE TABLE agent_states (
+    session  bigint PRIMARY KEY REFERENCES agent_sessions ON DELETE CASCADE,
+    version  bigint NOT NULL,
+    format   smallint NOT NULL DEFAULT 1,
+    state    jsonb NOT NULL
+);
+
+CREATE TABLE agent_messages (
+    session     bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    created_at  timestamptz NOT NULL,
+    run_id      uuid NOT NULL,
+    position    integer NOT NULL,  -- From 0, with no gaps.
+    format      smallint NOT NULL DEFAULT 1,
+    role        text NOT NULL,
+    body        json NOT NULL,  -- json, not jsonb: provider caches depend on the exact bytes.
+    PRIMARY KEY (session, position)
+);
+
+-- Where each turn, notice, call and spawned companion is in a history, so that a run need not load all of it.
+-- It is complete while the session's indexed_version is its version.
+CREATE TABLE agent_facts (
+    session   bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    position  integer NOT NULL,
+    format    smallint NOT NULL DEFAULT 1,
+    kind      text COLLATE "C" NOT NULL,
+    name      text COLLATE "C" NOT NULL,
+    PRIMARY KEY (session, kind, name, position)
+);
+
+CREATE INDEX agent_facts_turns ON agent_facts (session, position) WHERE kind = 'turn';
+
+CREATE TABLE agent_checkpoints (
+    id             uuid PRIMARY KEY,
+    session        bigint REFERENCES agent_sessions ON DELETE CASCADE,  -- NULL in a void row.
+    version        bigint,
+    stream_head    bigint,
+    created_at     timestamptz NOT NULL DEFAULT now(),
+    run_id         uuid,
+    message_count  integer,
+    step           integer,
+    format         smallint NOT NULL DEFAULT 1,
+    retired        boolean NOT NULL DEFAULT false,  -- A rewind went back past it.
+    kind           text NOT NULL,
+    changes        jsonb,  -- RFC 6902. Those of the live checkpoints, in order, build the state from {}.
+    UNIQUE (session, version)
+);
+
+CREATE INDEX agent_checkpoints_void ON agent_checkpoints (created_at) WHERE session IS NULL;
+
+CREATE TABLE agent_runs (
+    id               uuid PRIMARY KEY,
+    session          bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    start_version    bigint NOT NULL,
+    start_sequence   bigint NOT NULL,  -- The run's chunks come after this, up to end_sequence.
+    end_version      bigint,
+    end_sequence     bigint,
+    started_at       timestamptz NOT NULL DEFAULT now(),
+    ended_at         timestamptz,
+    reply_position   integer,  -- The message whose text is the run's text.
+    epochs           integer NOT NULL DEFAULT 1,  -- How many workflows it had.
+    claims           integer NOT NULL DEFAULT 0,  -- How many times a process took it up.
+    format           smallint NOT NULL DEFAULT 1,
+    expired          boolean NOT NULL DEFAULT false,  -- Its chunks are gone.
+    entry            text NOT NULL,
+    status           text,  -- NULL until it ends.
+    idempotency_key  text,
+    fingerprint      text,
+    usage            bigint[],
+    outcome          json,  -- {"output": ...} or {"error": ...}
+    more_usage       jsonb,
+    UNIQUE (session, start_version)
+);
+
+CREATE UNIQUE INDEX agent_runs_by_key ON agent_runs (session, idempotency_key)
+    WHERE idempotency_key IS NOT NULL;
+CREATE INDEX agent_runs_to_expire ON agent_runs (ended_at) WHERE ended_at IS NOT NULL AND NOT expired;
+
+CREATE TABLE agent_staging (
+    session  bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    attempt  uuid NOT NULL,
+    starts   smallint NOT NULL,  -- How many times the call has been begun.
+    wave     smallint NOT NULL DEFAULT 0,  -- Its parallel group, whose calls wrote against the same state.
+    format   smallint NOT NULL DEFAULT 1,
+    final    boolean NOT NULL DEFAULT false,  -- The call's effect committed with this row; never run it again.
+    call_id  text NOT NULL,
+    result   json,  -- The tool message's body.
+    writes   jsonb,
+    PRIMARY KEY (session, call_id)
+);
+
+-- Rows outlive their step, so that a late answer is told so and no call id is asked about twice.
+CREATE TABLE agent_pending (
+    key         bigint GENERATED ALWAYS AS IDENTITY,
+    session     bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    created_at  timestamptz NOT NULL,
+    expires_at  timestamptz,
+    format      smallint NOT NULL DEFAULT 1,
+    listed      boolean NOT NULL,  -- False in a sub-agent, whose root lists a copy.
+    settled     boolean NOT NULL DEFAULT false,
+    call_id     text NOT NULL,
+    kind        text NOT NULL,
+    request     json NOT NULL,
+    answer      json,
+    PRIMARY KEY (session, call_id)
+);
+
+CREATE INDEX agent_pending_inbox ON agent_pending (key) WHERE listed AND NOT settled AND answer IS NULL;
+CREATE INDEX agent_pending_by_kind ON agent_pending (kind, key) WHERE listed AND NOT settled AND answer IS NULL;
+
+CREATE TABLE agent_chunks (
+    session         bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    first_sequence  bigint NOT NULL,
+    last_sequence   bigint NOT NULL,
+    format          smallint NOT NULL DEFAULT 1,
+    body            text NOT NULL,  -- One JSON object a line.
+    PRIMARY KEY (session, last_sequence)
+);
+
+-- Stops that children in other services have yet to be sent. A row outlives its parent session.
+CREATE TABLE agent_child_stops (
+    created_at  timestamptz NOT NULL DEFAULT now(),
+    due_at      timestamptz NOT NULL DEFAULT now(),
+    attempts    integer NOT NULL DEFAULT 0,
+    format      smallint NOT NULL DEFAULT 1,
+    sending     boolean NOT NULL DEFAULT false,  -- A process has taken it, until due_at.
+    child_id    text PRIMARY KEY,
+    agent       text NOT NULL,  -- The parent's agent, whose definition has the child's address.
+    request     json NOT NULL
+);
+
+CREATE INDEX agent_child_stops_due ON agent_child_stops (due_at);
+
+CREATE TABLE agent_replicas (
+    id           uuid PRIMARY KEY,
+    alive_until  timestamptz NOT NULL,
+    format       smallint NOT NULL DEFAULT 1,
+    version      text NOT NULL,  -- Its DBOS application version.
+    agents       text[] NOT NULL
+);
+
+-- Stores those of `chunks`, numbered from `first`, that are past `head`, and returns the new head.
+-- One writer numbers a session's chunks, so sending some again is harmless.
+CREATE FUNCTION agent_append_chunks_v1(session bigint, head bigint, first bigint, chunks text)
+RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    lines text[] := string_to_array(chunks, E'\n');
+    last bigint := first + cardinality(lines) - 1;
+BEGIN
+    IF last IS NULL OR last <= head THEN
+        RETURN head;
+    ELSIF first > head + 1 THEN
+        RAISE EXCEPTION 'chunk % would leave a gap after %', first, head;
+    END IF;
+    INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
+    VALUES (session, head + 1, last, array_to_string(lines[head + 2 - first:], E'\n'));
+    RETURN last;
+END $$;
+
+-- Why the write described by `c` may not go ahead on the locked row `s`, or NULL.
+-- A writer says which format it knows, and the first release, which does not say, knows format 1.
+CREATE FUNCTION agent_refusal_v1(s agent_sessions, c jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN c ? 'epoch' AND (s.run_id, s.epoch, s.owner) IS DISTINCT FROM
+            ((c->>'run')::uuid, (c->>'epoch')::integer, (c->>'owner')::uuid) THEN 'superseded'
+        WHEN s.version IS DISTINCT FROM (c->>'version')::bigint THEN 'stale'
+        WHEN s.format > coalesce((c->>'format')::integer, 1) THEN 'superseded'
+        WHEN s.stop IS NOT NULL AND NOT c ? 'stopping' THEN 'stopped'
+    END
+$$;
+
+-- The first release's sweep takes every session whose due_at has come, whatever its format. So a later format
+-- keeps that time in guarded_due_at. Every statement still sets due_at, and these triggers move the value.
+CREATE FUNCTION agent_guard_due_v1() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NEW.guarded_due_at := NEW.due_at;
+    NEW.due_at := NULL;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER agent_due_cleared BEFORE UPDATE OF due_at ON agent_sessions FOR EACH ROW
+    WHEN (NEW.due_at IS NULL AND NEW.guarded_due_at IS NOT NULL) EXECUTE FUNCTION agent_guard_due_v1();
+CREATE TRIGGER agent_due_set BEFORE UPDATE OF due_at, format ON agent_sessions FOR EACH ROW
+    WHEN (NEW.due_at IS NOT NULL AND NEW.format > 1) EXECUTE FUNCTION agent_guard_due_v1();
+
+-- A DBOS queue may give a run to a replica that does not know the session's format. Its claim then finds nothing,
+-- and the run is due again at once.
+CREATE FUNCTION agent_guard_claim_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF EXISTS (SELECT FROM agent_replicas WHERE id = NEW.owner AND format >= OLD.format) THEN RETURN NEW; END IF;
+    UPDATE agent_sessions SET epoch = epoch + 1, dispatched = false, due_at = now() WHERE key = OLD.key;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_claimed BEFORE UPDATE OF owner ON agent_sessions FOR EACH ROW
+    WHEN (OLD.format > 1 AND OLD.owner IS NULL AND NEW.owner IS NOT NULL AND NEW.version = OLD.version)
+    EXECUTE FUNCTION agent_guard_claim_v1();
+
+-- Whoever runs a parent has to read its children, so a parent's format is never lower than theirs.
+CREATE FUNCTION agent_raise_parent_format_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    UPDATE agent_sessions SET format = NEW.format WHERE key = NEW.parent AND format < NEW.format;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_format_raised AFTER UPDATE OF format ON agent_sessions FOR EACH ROW
+    WHEN (NEW.format > OLD.format AND NEW.parent IS NOT NULL) EXECUTE FUNCTION agent_raise_parent_format_v1();
+
+-- The effects of a commit. Each takes the session's row as the commit has it so far, and returns it with its own
+-- changes, which agent_commit_v2 then stores. They run under that function's settings.
+
+CREATE FUNCTION agent_effect_open_v1(INOUT s agent_sessions, run jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    s.run_id := run->>'id';
+    s.owner := run->>'owner';
+    s.epoch := 1;
+    s.dispatched := s.owner IS NOT NULL;
+    s.status := CASE WHEN s.dispatched THEN 'active' ELSE 'queued' END;
+    s.due_at := CASE WHEN NOT s.dispatched THEN now() END;
+    INSERT INTO agent_runs (id, session, start_version, start_sequence, entry, claims, idempotency_key, fingerprint)
+    VALUES (s.run_id, s.key, s.version, (run->>'after')::bigint, run->>'entry', s.dispatched::integer,
+        run->>'key', run->>'fingerprint');
+END $$;
+
+CREATE FUNCTION agent_effect_end_v1(INOUT s agent_sessions, ending jsonb) LANGUAGE plpgsql AS $$
+DECLARE
+    used bigint[] := ending->>'usage';
+    more jsonb := nullif(ending->'moreUsage', 'null');
+BEGIN
+    IF s.status IN ('queued', 'active') THEN  -- A paused run that is stopped was counted at its pause.
+        s.usage := ARRAY[s.usage[1] + used[1], s.usage[2] + used[2], s.usage[3] + used[3], s.usage[4] + used[4]];
+        IF more IS NOT NULL THEN
+            SELECT coalesce(s.more_usage, '{}')
+                || jsonb_object_agg(key, value::numeric + coalesce((s.more_usage->>key)::numeric, 0))
+            INTO s.more_usage FROM jsonb_each_text(more);
+        END IF;
+    END IF;
+    s.status := ending->>'status';
+    s.owner := NULL;
+    s.stop := NULL;
+    s.due_at := NULL;
+    UPDATE agent_runs SET status = s.status, end_version = s.version, end_sequence = s.stream_head,
+        ended_at = now(), expired = false, epochs = s.epoch, usage = used, more_usage = coalesce(more, more_usage),
+        reply_position = (ending->>'reply')::integer, outcome = (ending->>'outcome')::json
+    WHERE id = s.run_id;
+END $$;
+
+-- `messages` has a line "role microseconds body" for each new message, or "staged microseconds call_id" to
+-- promote a result. The facts' positions count from the first of them.
+CREATE FUNCTION agent_effect_append_v1(INOUT s agent_sessions, facts jsonb, messages text) LANGUAGE plpgsql AS $$
+DECLARE
+    line text;
+BEGIN
+    IF facts <> '[]' THEN
+        INSERT INTO agent_facts (session, position, kind, name)
+        SELECT s.key, s.message_count + (fact->>'position')::integer, fact->>'kind', fact->>'name'
+        FROM jsonb_array_elements(facts) fact ON CONFLICT DO NOTHING;
+    END IF;
+    FOREACH line IN ARRAY string_to_array(messages, E'\n') LOOP
+        INSERT INTO agent_messages (session, position, run_id, created_at, role, body)
+        SELECT s.key, s.message_count, s.run_id, 'epoch'::timestamptz + at::bigint * interval '1 microsecond',
+            replace(role, 'staged', 'tool'),
+            CASE WHEN role = 'staged'
+                THEN (SELECT result FROM agent_staging WHERE session = s.key AND call_id = rest)
+                ELSE rest::json END
+        FROM split_part(line, ' ', 1) role, split_part(line, ' ', 2) at,
+            substr(line, length(role) + length(at) + 3) rest;
+        s.message_count := s.message_count + 1;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION agent_effect_rewind_v1(INOUT s agent_sessions, point jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    s.message_count := point->>'count';
+    DELETE FROM agent_messages WHERE session = s.key AND position >= s.message_count;
+    DELETE FROM agent_facts WHERE session = s.key AND position >= s.message_count;
+    UPDATE agent_checkpoints SET retired = true
+    WHERE session = s.key AND version > (point->>'version')::bigint AND NOT retired;
+END $$;
+
+CREATE FUNCTION agent_effect_copy_v1(INOUT s agent_sessions, source jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_checkpoints
+        (id, session, version, stream_head, created_at, run_id, message_count, step, kind, changes)
+    SELECT gen_random_uuid(), s.key, k.version, 0, k.created_at, k.run_id, k.message_count, k.step, k.kind, k.changes
+    FROM agent_checkpoints k
+    WHERE k.session = (source->>'key')::bigint AND k.version <= (source->>'version')::bigint AND NOT k.retired
+    ORDER BY k.version;
+    s.version := (source->>'version')::bigint + 1;
+END $$;
+
+CREATE FUNCTION agent_effect_reindex_v1(INOUT s agent_sessions, facts jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM agent_facts WHERE session = s.key;
+    INSERT INTO agent_facts (session, position, kind, name)
+    SELECT s.key, fact.position, fact.kind, fact.name
+    FROM jsonb_to_recordset(facts) fact (position integer, kind text, name text);
+    s.indexed_version := s.version - 1;
+END $$;
+
+CREATE FUNCTION agent_effect_state_v1(INOUT s agent_sessions, new_state jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_states (session, version, state) VALUES (s.key, s.version, new_state)
+    ON CONFLICT (session) DO UPDATE SET version = excluded.version, state = excluded.state;
+END $$;
+
+CREATE FUNCTION agent_effect_attributes_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_sessions SET context = coalesce((given->>'context')::jsonb, context),
+        metadata = coalesce((given->>'metadata')::jsonb, metadata)
+    WHERE key = s.key;
+END $$;
+
+CREATE FUNCTION agent_effect_start_v1(INOUT s agent_sessions, call_ids jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_staging (session, call_id, attempt, starts)
+    SELECT s.key, call_id, attempt_id, 1 FROM jsonb_array_elements_text(call_ids) call_id;
+END $$;
+
+CREATE FUNCTION agent_effect_unstage_v1(INOUT s agent_sessions, call_ids jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM agent_staging
+    WHERE session = s.key AND call_id = ANY (ARRAY(SELECT jsonb_array_elements_text(call_ids)));
+END $$;
+
+CREATE FUNCTION agent_effect_rebase_v1(INOUT s agent_sessions, new_writes jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_staging SET writes = w.value::jsonb
+    FROM jsonb_each_text(new_writes) w WHERE session = s.key AND call_id = w.key;
+END $$;
+
+CREATE FUNCTION agent_effect_ask_v1(INOUT s agent_sessions, questions jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_pending (session, call_id, kind, request, created_at, expires_at, listed)
+    SELECT s.key, q.id, q.kind, q.request::json, q.at, q.until, NOT s.delegated
+    FROM jsonb_to_recordset(questions) q (id text, kind text, request text, at timestamptz, until timestamptz)
+    ON CONFLICT (session, call_id) DO UPDATE SET request = excluded.request, answer = NULL,
+        created_at = excluded.created_at, expires_at = excluded.expires_at, settled = false;
+END $$;
+
+CREATE FUNCTION agent_effect_answer_v1(INOUT s agent_sessions, answers jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_pending p SET answer = a.value::json
+    FROM jsonb_each_text(answers) a WHERE p.session = s.key AND p.call_id = a.key;
+END $$;
+
+CREATE FUNCTION agent_effect_close_v1(INOUT s agent_sessions, call_ids jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_pending SET settled = true
+    WHERE session = s.key AND call_id = ANY (ARRAY(SELECT jsonb_array_elements_text(call_ids)));
+END $$;
+
+CREATE FUNCTION agent_effect_stop_children_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM agent_request_stop_v1(key, run_id, (given->>'stop')::json, false) FROM agent_sessions
+    WHERE parent = s.key AND delegated AND status IN ('queued', 'active', 'paused');
+    INSERT INTO agent_child_stops (child_id, agent, request)
+    SELECT owed.child_id, owed.agent, owed.request::json
+    FROM jsonb_to_recordset(given->'owed') owed (child_id text, agent text, request text)
+    WHERE NOT EXISTS (SELECT FROM agent_sessions WHERE id = owed.child_id)
+    ON CONFLICT (child_id) DO NOTHING;
+END $$;
+
+-- Locks the other sessions' rows that a commit depends on, and says why it may not go ahead, or NULL.
+CREATE FUNCTION agent_precondition_v1(c jsonb) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF c ? 'parent' THEN
+        PERFORM FROM agent_sessions
+        WHERE key = (c->'parent'->>'key')::bigint AND run_id = (c->'parent'->>'run')::uuid
+            AND epoch = (c->'parent'->>'epoch')::integer AND owner IS NOT NULL AND stop IS NULL
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stopped'; END IF;
+    END IF;
+    IF c ? 'source' THEN
+        PERFORM FROM agent_checkpoints
+        WHERE session = (c->'source'->>'key')::bigint AND version = (c->'source'->>'version')::bigint AND NOT retired
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- The one commit. It locks or creates the session, stores the chunks, applies c->'effects' in order, and writes
+-- the checkpoint. Returns the session's key, or a refusal.
+CREATE FUNCTION agent_commit_v2(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    attempt uuid := c->>'attempt';
+    refusal text := agent_precondition_v1(c);
+    effect text;
+    given jsonb;
+BEGIN
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    IF c ? 'create' THEN
+        INSERT INTO agent_sessions
+            (id, agent, user_id, parent, depth, companion, delegated, run_id, status, indexed_version)
+        SELECT n.id, n.agent, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0
+        FROM jsonb_populate_record(NULL::agent_sessions, c->'create') n
+        ON CONFLICT (id) DO NOTHING RETURNING * INTO s;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    ELSE
+        SELECT * INTO s FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+    END IF;
+    s.context := NULL;  -- These two may be large, and the row is about to be passed around.
+    s.metadata := NULL;
+    refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+
+    s.version := s.version + 1;
+    s.due_at := coalesce(s.due_at, s.guarded_due_at);
+    s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
+    FOR effect, given IN SELECT key, value FROM jsonb_array_elements(c->'effects') item (one), jsonb_each(one) LOOP
+        CASE effect
+            WHEN 'append' THEN s := agent_effect_append_v1(s, given, messages);
+            WHEN 'start' THEN s := agent_effect_start_v1(s, given, attempt);
+            WHEN 'unstage' THEN s := agent_effect_unstage_v1(s, given);
+            WHEN 'state' THEN s := agent_effect_state_v1(s, new_state);
+            WHEN 'open' THEN s := agent_effect_open_v1(s, given);
+            WHEN 'end' THEN s := agent_effect_end_v1(s, given);
+            WHEN 'attributes' THEN s := agent_effect_attributes_v1(s, given);
+            WHEN 'ask' THEN s := agent_effect_ask_v1(s, given);
+            WHEN 'answer' THEN s := agent_effect_answer_v1(s, given);
+            WHEN 'close' THEN s := agent_effect_close_v1(s, given);
+            WHEN 'rebase' THEN s := agent_effect_rebase_v1(s, given);
+            WHEN 'rewind' THEN s := agent_effect_rewind_v1(s, given);
+            WHEN 'copy' THEN s := agent_effect_copy_v1(s, given);
+            WHEN 'reindex' THEN s := agent_effect_reindex_v1(s, given);
+            WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
+            ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
+        END CASE;
+    END LOOP;
+
+    IF s.status = 'paused' THEN
+        SELECT min(expires_at) INTO s.due_at FROM agent_pending
+        WHERE session = s.key AND listed AND NOT settled AND answer IS NULL;
+    END IF;
+    INSERT INTO agent_checkpoints (id, session, version, stream_head, run_id, message_count, step, kind, changes)
+    VALUES (attempt, s.key, s.version, s.stream_head, s.run_id, s.message_count, (c->>'step')::integer,
+        c->>'kind', changes);
+    UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
+        due_at = s.due_at, run_id = s.run_id, owner = s.owner, epoch = s.epoch, dispatched = s.dispatched,
+        claims = 0, message_count = s.message_count, status = s.status, stop = s.stop,
+        usage = s.usage, more_usage = s.more_usage,
+        progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
+        indexed_version = CASE WHEN s.indexed_version = version THEN s.version END
+    WHERE key = s.key;
+    RETURN s.key;
+END $$;
+
+-- Stores a call's start mark or its result. Fenced like a commit, but the version stays.
+CREATE FUNCTION agent_stage_v1(c jsonb, new_result json, chunks text, new_writes jsonb)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    refusal text;
+BEGIN
+    SELECT * INTO s FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+    refusal := agent_refusal_v1(s, c);
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    -- A read-back voids under this same lock, so this check cannot miss it.
+    IF EXISTS (SELECT FROM agent_checkpoints WHERE id = (c->>'attempt')::uuid) THEN RETURN 'stale'; END IF;
+
+    INSERT INTO agent_staging (session, call_id, attempt, starts, wave, final, result, writes)
+    VALUES (s.key, c->>'call', (c->>'attempt')::uuid, (c->>'starts')::smallint, (c->>'wave')::smallint,
+        (c->>'final')::boolean, new_result, new_writes)
+    ON CONFLICT (session, call_id) DO UPDATE SET attempt = excluded.attempt, starts = excluded.starts,
+        wave = excluded.wave, final = excluded.final, result = excluded.result, writes = excluded.writes;
+    UPDATE agent_sessions SET progress = (c->>'progress')::json,
+        stream_head = agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks)
+    WHERE key = s.key;
+    RETURN s.key;
+END $$;
+
+-- Settles an attempt whose reply was lost. Voiding comes first: it waits for the write if that is in
+-- flight, and makes it fail if it comes later. Only then is what is read final.
+CREATE FUNCTION agent_read_back_v1(attempt_id uuid, session_key bigint, session_id text, staged boolean)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    applied bigint;
+BEGIN
+    INSERT INTO agent_checkpoints (id, kind) VALUES (attempt_id, 'void') ON CONFLICT (id) DO NOTHING;
+    IF staged THEN
+        -- Staging writes no checkpoint to collide with, so wait on the session instead. An update,
+        -- not a bare lock, so that a late attempt fails at any isolation level.
+        UPDATE agent_sessions SET version = version WHERE key = session_key;
+        SELECT session INTO applied FROM agent_staging WHERE session = session_key AND attempt = attempt_id;
+    ELSE
+        SELECT session INTO applied FROM agent_checkpoints WHERE id = attempt_id;
+    END IF;
+    RETURN json_build_object('applied', applied, 'session', (
+        SELECT json_build_object('key', key, 'version', version, 'run', run_id, 'epoch', epoch, 'owner', owner)
+        FROM agent_sessions WHERE id = session_id));
+END $$;
+
+-- Stores buffered chunks for many sessions, and returns the keys of those that took them. Batches are
+-- separated by U+001E, and their fields (key, run, epoch, first sequence, progress, chunks) by U+001F.
+-- Chunks are appended as by agent_append_chunks_v1, but a batch that would leave a gap is only left out.
+CREATE FUNCTION agent_flush_v1(writer uuid, batches text)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    stored text;
+BEGIN
+    WITH batch AS MATERIALIZED (
+        SELECT s.key, s.stream_head AS head, field[4]::bigint AS first, field[5]::json AS progress,
+            string_to_array(field[6], E'\n') AS lines
+        FROM string_to_table(batches, E'\x1e') sent, string_to_array(sent, E'\x1f') field, LATERAL (
+            SELECT key, stream_head FROM agent_sessions
+            WHERE key = field[1]::bigint  -- IS TRUE keeps the planner off the index on owner.
+                AND (run_id, epoch, owner) = (field[2]::uuid, field[3]::integer, writer) IS TRUE
+            FOR NO KEY UPDATE SKIP LOCKED) s
+        WHERE field[4]::bigint <= s.stream_head + 1
+    ), fresh AS (
+        SELECT *, first + cardinality(lines) - 1 AS last FROM batch WHERE first + cardinality(lines) - 1 > head
+    ), appended AS (
+        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
+        SELECT key, head + 1, last, array_to_string(lines[head + 2 - first:], E'\n') FROM fresh
+    ), moved AS (
+        UPDATE agent_sessions s SET stream_head = fresh.last, progress = fresh.progress
+        FROM fresh WHERE s.key = fresh.key AND s.key = ANY (ARRAY(SELECT key FROM fresh))
+    )
+    SELECT coalesce(string_agg(key::text, ' '), '') INTO stored FROM batch;
+    RETURN stored;
+END $$;
+
+-- Asks a session's run, and every run beneath it, to stop. Returns the ids of the sessions asked,
+-- parents first, or NULL if `run` is no longer the current one. Each level is its own statement, so
+-- it sees a child whose creation it had to wait for.
+CREATE FUNCTION agent_request_stop_v1(session_key bigint, run uuid, request json, overrides boolean)
+RETURNS text[] LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    level bigint[];
+    asked text[] := '{}';
+BEGIN
+    level := ARRAY(SELECT key FROM agent_sessions WHERE key = session_key AND run_id = run FOR NO KEY UPDATE);
+    IF level = '{}' THEN RETURN NULL; END IF;
+    WHILE level <> '{}' LOOP
+        WITH flagged AS (
+            UPDATE agent_sessions
+            SET stop = CASE WHEN overrides THEN request ELSE coalesce(stop, request) END,
+                due_at = CASE WHEN owner IS NULL THEN now() END
+            WHERE key = ANY (level) AND status IN ('queued', 'active', 'paused') RETURNING id
+        )
+        SELECT asked || coalesce(array_agg(id), '{}') INTO asked FROM flagged;
+        level := ARRAY(SELECT key FROM agent_sessions WHERE parent = ANY (level));
+    END LOOP;
+    RETURN asked;
+END $$;
+
+-- The first release's commit, kept so that it can run beside this one. This release never calls it.
+CREATE FUNCTION agent_commit_v1(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    attempt uuid := c->>'attempt';
+    opening jsonb := c->'open';
+    ending jsonb := c->'end';
+    line text;
+    refusal text;
+    used bigint[];
+BEGIN
+    IF c ? 'parent' THEN
+        PERFORM FROM agent_sessions
+        WHERE key = (c->'parent'->>'key')::bigint AND run_id = (c->'parent'->>'run')::uuid
+            AND epoch = (c->'parent'->>'epoch')::integer AND owner IS NOT NULL AND stop IS NULL
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stopped'; END IF;
+    END IF;
+
+    IF c ? 'copy' THEN
+        PERFORM FROM agent_checkpoints
+        WHERE session = (c->'copy'->>'session')::bigint AND version = (c->'copy'->>'version')::bigint
+            AND NOT retired
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    END IF;
+
+    IF c ? 'create' THEN
+        INSERT INTO agent_sessions (id, agent, user_id, parent, depth, companion, delegated, run_id, status)
+        SELECT n.id, n.agent, n.user_id, n.parent, n.depth, n.companion, n.delegated,
+            (opening->>'id')::uuid, 'queued'
+        FROM jsonb_populate_record(NULL::agent_sessions, c->'create') n
+        ON CONFLICT (id) DO NOTHING RETURNING * INTO s;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    ELSE
+        SELECT * INTO s FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+        refusal := agent_refusal_v1(s, c);
+        IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    END IF;
+
+    IF c ? 'copy' THEN  -- A fork begins with its source's live checkpoints, so it can be rewound too.
+        INSERT INTO agent_checkpoints
+            (id, session, version, stream_head, created_at, run_id, message_count, step, kind, changes)
+        SELECT gen_random_uuid(), s.key, k.version, 0, k.created_at, k.run_id, k.message_count, k.step,
+            k.kind, k.changes
+        FROM agent_checkpoints k
+        WHERE k.session = (c->'copy'->>'session')::bigint AND k.version <= (c->'copy'->>'version')::bigint
+            AND NOT k.retired
+        ORDER BY k.version;
+        s.version := (c->'copy'->>'version')::bigint;
+    END IF;
+
+    IF c ? 'truncate' THEN
+        s.message_count := (c->'truncate'->>'count')::integer;
+        DELETE FROM agent_messages WHERE session = s.key AND position >= s.message_count;
+        UPDATE agent_checkpoints SET retired = true
+        WHERE session = s.key AND version > (c->'truncate'->>'version')::bigint AND NOT retired;
+    END IF;
+
+    s.version := s.version + 1;
+    IF opening IS NOT NULL THEN
+        s.run_id := opening->>'id';
+        s.owner := opening->>'owner';
+        s.epoch := 1;
+        s.dispatched := s.owner IS NOT NULL;
+        s.status := CASE WHEN s.dispatched THEN 'active' ELSE 'queued' END;
+        s.due_at := CASE WHEN NOT s.dispatched THEN now() END;
+        INSERT INTO agent_runs (id, session, start_version, start_sequence, entry, claims, idempotency_key, fingerprint)
+        VALUES (s.run_id, s.key, s.version, s.stream_head, opening->>'entry', s.dispatched::integer,
+            opening->>'key', opening->>'fingerprint');
+    END IF;
+
+    FOREACH line IN ARRAY coalesce(string_to_array(messages, E'\n'), '{}') LOOP
+        INSERT INTO agent_messages (session, position, run_id, created_at, role, body)
+        SELECT s.key, s.message_count, s.run_id, 'epoch'::timestamptz + at::bigint * interval '1 microsecond',
+            replace(role, 'staged', 'tool'),
+            CASE WHEN role = 'staged'
+                THEN (SELECT result FROM agent_staging WHERE session = s.key AND call_id = rest)
+                ELSE rest::json END
+        FROM split_part(line, ' ', 1) role, split_part(line, ' ', 2) at,
+            substr(line, length(role) + length(at) + 3) rest;
+        s.message_count := s.message_count + 1;
+    END LOOP;
+
+    s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
+    INSERT INTO agent_checkpoints (id, session, version, stream_head, run_id, message_count, step, kind, changes)
+    VALUES (attempt, s.key, s.version, s.stream_head, s.run_id, s.message_count, (c->>'step')::integer,
+        c->>'kind', changes);
+
+    IF new_state IS NOT NULL THEN
+        INSERT INTO agent_states (session, version, state) VALUES (s.key, s.version, new_state)
+        ON CONFLICT (session) DO UPDATE SET version = excluded.version, state = excluded.state;
+    END IF;
+
+    IF c ? 'unstage' THEN
+        DELETE FROM agent_staging WHERE session = s.key AND c->'unstage' ? call_id;
+    END IF;
+    IF c ? 'rewrites' THEN
+        UPDATE agent_staging SET writes = w.value::jsonb
+        FROM jsonb_each_text(c->'rewrites') w WHERE session = s.key AND call_id = w.key;
+    END IF;
+    IF c ? 'marks' THEN
+        INSERT INTO agent_staging (session, call_id, attempt, starts)
+        SELECT s.key, call_id, attempt, 1 FROM jsonb_array_elements_text(c->'marks') call_id;
+    END IF;
+
+    IF c ? 'stop_children' THEN  -- Their calls are closed, so nobody waits for them. Each stops its own in turn.
+        UPDATE agent_sessions
+        SET stop = (c->'stop_children')::json, due_at = CASE WHEN owner IS NULL THEN now() END
+        WHERE parent = s.key AND delegated AND stop IS NULL AND status IN ('queued', 'active', 'paused');
+    END IF;
+
+    IF c ? 'answers' THEN
+        UPDATE agent_pending p SET answer = a.value::json
+        FROM jsonb_each_text(c->'answers') a WHERE p.session = s.key AND p.call_id = a.key;
+    END IF;
+    IF c ? 'settle' THEN
+        UPDATE agent_pending SET settled = true WHERE session = s.key AND c->'settle' ? call_id;
+    END IF;
+    IF c ? 'ask' THEN
+        INSERT INTO agent_pending (session, call_id, kind, request, created_at, expires_at, listed)
+        SELECT s.key, a.id, a.kind, a.request::json, a.at, a.until, NOT s.delegated
+        FROM jsonb_to_recordset(c->'ask') a (id text, kind text, request text, at timestamptz, until timestamptz)
+        ON CONFLICT (session, call_id) DO UPDATE SET request = excluded.request, answer = NULL,
+            created_at = excluded.created_at, expires_at = excluded.expires_at, settled = false;
+    END IF;
+
+    IF ending IS NOT NULL THEN
+        used := ending->>'usage';
+        IF s.status IN ('queued', 'active') THEN  -- A paused run that is stopped was counted at its pause.
+            s.usage := ARRAY[s.usage[1] + used[1], s.usage[2] + used[2], s.usage[3] + used[3], s.usage[4] + used[4]];
+        END IF;
+        s.status := ending->>'status';
+        s.owner := NULL;
+        s.stop := NULL;
+        s.due_at := NULL;
+        UPDATE agent_runs SET status = s.status, end_version = s.version, end_sequence = s.stream_head,
+            ended_at = now(), expired = false, epochs = s.epoch, usage = used,
+            reply_position = (ending->>'reply')::integer, outcome = (ending->>'outcome')::json
+        WHERE id = s.run_id;
+    END IF;
+    IF s.status = 'paused' THEN
+        SELECT min(expires_at) INTO s.due_at FROM agent_pending
+        WHERE session = s.key AND listed AND NOT settled AND answer IS NULL;
+    END IF;
+
+    UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
+        due_at = s.due_at, run_id = s.run_id, owner = s.owner, epoch = s.epoch, dispatched = s.dispatched,
+        claims = 0, message_count = s.message_count, status = s.status, usage = s.usage, stop = s.stop,
+        progress = (c->>'progress')::json, context = coalesce((c->>'context')::jsonb, context),
+        metadata = coalesce((c->>'metadata')::jsonb, metadata)
+    WHERE key = s.key;
+    RETURN s.key;
+END $$;

@@ -1,0 +1,332 @@
+-- Commits made of effects, an index of each history, stops that are owed to other services, and room for stored
+-- shapes to grow. The release before this one goes on working on the migrated schema, through agent_commit_v1.
+-- No table is rewritten. helix_dbos/store/sql/schema.sql shows the result, with its invariants.
+
+ALTER TABLE agent_sessions
+    ADD COLUMN guarded_due_at timestamptz,
+    ADD COLUMN indexed_version bigint,
+    ADD COLUMN more_usage jsonb,
+    ADD COLUMN more_progress json;
+
+ALTER TABLE agent_runs ADD COLUMN more_usage jsonb;
+
+CREATE INDEX agent_sessions_due_in_any_format ON agent_sessions (coalesce(due_at, guarded_due_at))
+    WHERE coalesce(due_at, guarded_due_at) IS NOT NULL;
+
+-- Where each turn, notice, call and spawned companion is in a history, so that a run need not load all of it.
+-- It is complete while the session's indexed_version is its version.
+CREATE TABLE agent_facts (
+    session   bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    position  integer NOT NULL,
+    format    smallint NOT NULL DEFAULT 1,
+    kind      text COLLATE "C" NOT NULL,
+    name      text COLLATE "C" NOT NULL,
+    PRIMARY KEY (session, kind, name, position)
+);
+
+CREATE INDEX agent_facts_turns ON agent_facts (session, position) WHERE kind = 'turn';
+
+-- Stops that children in other services have yet to be sent. A row outlives its parent session.
+CREATE TABLE agent_child_stops (
+    created_at  timestamptz NOT NULL DEFAULT now(),
+    due_at      timestamptz NOT NULL DEFAULT now(),
+    attempts    integer NOT NULL DEFAULT 0,
+    format      smallint NOT NULL DEFAULT 1,
+    sending     boolean NOT NULL DEFAULT false,  -- A process has taken it, until due_at.
+    child_id    text PRIMARY KEY,
+    agent       text NOT NULL,  -- The parent's agent, whose definition has the child's address.
+    request     json NOT NULL
+);
+
+CREATE INDEX agent_child_stops_due ON agent_child_stops (due_at);
+
+-- Why the write described by `c` may not go ahead on the locked row `s`, or NULL.
+-- A writer says which format it knows, and the first release, which does not say, knows format 1.
+CREATE OR REPLACE FUNCTION agent_refusal_v1(s agent_sessions, c jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN c ? 'epoch' AND (s.run_id, s.epoch, s.owner) IS DISTINCT FROM
+            ((c->>'run')::uuid, (c->>'epoch')::integer, (c->>'owner')::uuid) THEN 'superseded'
+        WHEN s.version IS DISTINCT FROM (c->>'version')::bigint THEN 'stale'
+        WHEN s.format > coalesce((c->>'format')::integer, 1) THEN 'superseded'
+        WHEN s.stop IS NOT NULL AND NOT c ? 'stopping' THEN 'stopped'
+    END
+$$;
+
+-- The first release's sweep takes every session whose due_at has come, whatever its format. So a later format
+-- keeps that time in guarded_due_at. Every statement still sets due_at, and these triggers move the value.
+CREATE FUNCTION agent_guard_due_v1() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NEW.guarded_due_at := NEW.due_at;
+    NEW.due_at := NULL;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER agent_due_cleared BEFORE UPDATE OF due_at ON agent_sessions FOR EACH ROW
+    WHEN (NEW.due_at IS NULL AND NEW.guarded_due_at IS NOT NULL) EXECUTE FUNCTION agent_guard_due_v1();
+CREATE TRIGGER agent_due_set BEFORE UPDATE OF due_at, format ON agent_sessions FOR EACH ROW
+    WHEN (NEW.due_at IS NOT NULL AND NEW.format > 1) EXECUTE FUNCTION agent_guard_due_v1();
+
+-- A DBOS queue may give a run to a replica that does not know the session's format. Its claim then finds nothing,
+-- and the run is due again at once.
+CREATE FUNCTION agent_guard_claim_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF EXISTS (SELECT FROM agent_replicas WHERE id = NEW.owner AND format >= OLD.format) THEN RETURN NEW; END IF;
+    UPDATE agent_sessions SET epoch = epoch + 1, dispatched = false, due_at = now() WHERE key = OLD.key;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_claimed BEFORE UPDATE OF owner ON agent_sessions FOR EACH ROW
+    WHEN (OLD.format > 1 AND OLD.owner IS NULL AND NEW.owner IS NOT NULL AND NEW.version = OLD.version)
+    EXECUTE FUNCTION agent_guard_claim_v1();
+
+-- Whoever runs a parent has to read its children, so a parent's format is never lower than theirs.
+CREATE FUNCTION agent_raise_parent_format_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    UPDATE agent_sessions SET format = NEW.format WHERE key = NEW.parent AND format < NEW.format;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_format_raised AFTER UPDATE OF format ON agent_sessions FOR EACH ROW
+    WHEN (NEW.format > OLD.format AND NEW.parent IS NOT NULL) EXECUTE FUNCTION agent_raise_parent_format_v1();
+
+-- The effects of a commit. Each takes the session's row as the commit has it so far, and returns it with its own
+-- changes, which agent_commit_v2 then stores. They run under that function's settings.
+
+CREATE FUNCTION agent_effect_open_v1(INOUT s agent_sessions, run jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    s.run_id := run->>'id';
+    s.owner := run->>'owner';
+    s.epoch := 1;
+    s.dispatched := s.owner IS NOT NULL;
+    s.status := CASE WHEN s.dispatched THEN 'active' ELSE 'queued' END;
+    s.due_at := CASE WHEN NOT s.dispatched THEN now() END;
+    INSERT INTO agent_runs (id, session, start_version, start_sequence, entry, claims, idempotency_key, fingerprint)
+    VALUES (s.run_id, s.key, s.version, (run->>'after')::bigint, run->>'entry', s.dispatched::integer,
+        run->>'key', run->>'fingerprint');
+END $$;
+
+CREATE FUNCTION agent_effect_end_v1(INOUT s agent_sessions, ending jsonb) LANGUAGE plpgsql AS $$
+DECLARE
+    used bigint[] := ending->>'usage';
+    more jsonb := nullif(ending->'moreUsage', 'null');
+BEGIN
+    IF s.status IN ('queued', 'active') THEN  -- A paused run that is stopped was counted at its pause.
+        s.usage := ARRAY[s.usage[1] + used[1], s.usage[2] + used[2], s.usage[3] + used[3], s.usage[4] + used[4]];
+        IF more IS NOT NULL THEN
+            SELECT coalesce(s.more_usage, '{}')
+                || jsonb_object_agg(key, value::numeric + coalesce((s.more_usage->>key)::numeric, 0))
+            INTO s.more_usage FROM jsonb_each_text(more);
+        END IF;
+    END IF;
+    s.status := ending->>'status';
+    s.owner := NULL;
+    s.stop := NULL;
+    s.due_at := NULL;
+    UPDATE agent_runs SET status = s.status, end_version = s.version, end_sequence = s.stream_head,
+        ended_at = now(), expired = false, epochs = s.epoch, usage = used, more_usage = coalesce(more, more_usage),
+        reply_position = (ending->>'reply')::integer, outcome = (ending->>'outcome')::json
+    WHERE id = s.run_id;
+END $$;
+
+-- `messages` has a line "role microseconds body" for each new message, or "staged microseconds call_id" to
+-- promote a result. The facts' positions count from the first of them.
+CREATE FUNCTION agent_effect_append_v1(INOUT s agent_sessions, facts jsonb, messages text) LANGUAGE plpgsql AS $$
+DECLARE
+    line text;
+BEGIN
+    IF facts <> '[]' THEN
+        INSERT INTO agent_facts (session, position, kind, name)
+        SELECT s.key, s.message_count + (fact->>'position')::integer, fact->>'kind', fact->>'name'
+        FROM jsonb_array_elements(facts) fact ON CONFLICT DO NOTHING;
+    END IF;
+    FOREACH line IN ARRAY string_to_array(messages, E'\n') LOOP
+        INSERT INTO agent_messages (session, position, run_id, created_at, role, body)
+        SELECT s.key, s.message_count, s.run_id, 'epoch'::timestamptz + at::bigint * interval '1 microsecond',
+            replace(role, 'staged', 'tool'),
+            CASE WHEN role = 'staged'
+                THEN (SELECT result FROM agent_staging WHERE session = s.key AND call_id = rest)
+                ELSE rest::json END
+        FROM split_part(line, ' ', 1) role, split_part(line, ' ', 2) at,
+            substr(line, length(role) + length(at) + 3) rest;
+        s.message_count := s.message_count + 1;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION agent_effect_rewind_v1(INOUT s agent_sessions, point jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    s.message_count := point->>'count';
+    DELETE FROM agent_messages WHERE session = s.key AND position >= s.message_count;
+    DELETE FROM agent_facts WHERE session = s.key AND position >= s.message_count;
+    UPDATE agent_checkpoints SET retired = true
+    WHERE session = s.key AND version > (point->>'version')::bigint AND NOT retired;
+END $$;
+
+CREATE FUNCTION agent_effect_copy_v1(INOUT s agent_sessions, source jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_checkpoints
+        (id, session, version, stream_head, created_at, run_id, message_count, step, kind, changes)
+    SELECT gen_random_uuid(), s.key, k.version, 0, k.created_at, k.run_id, k.message_count, k.step, k.kind, k.changes
+    FROM agent_checkpoints k
+    WHERE k.session = (source->>'key')::bigint AND k.version <= (source->>'version')::bigint AND NOT k.retired
+    ORDER BY k.version;
+    s.version := (source->>'version')::bigint + 1;
+END $$;
+
+CREATE FUNCTION agent_effect_reindex_v1(INOUT s agent_sessions, facts jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM agent_facts WHERE session = s.key;
+    INSERT INTO agent_facts (session, position, kind, name)
+    SELECT s.key, fact.position, fact.kind, fact.name
+    FROM jsonb_to_recordset(facts) fact (position integer, kind text, name text);
+    s.indexed_version := s.version - 1;
+END $$;
+
+CREATE FUNCTION agent_effect_state_v1(INOUT s agent_sessions, new_state jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_states (session, version, state) VALUES (s.key, s.version, new_state)
+    ON CONFLICT (session) DO UPDATE SET version = excluded.version, state = excluded.state;
+END $$;
+
+CREATE FUNCTION agent_effect_attributes_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_sessions SET context = coalesce((given->>'context')::jsonb, context),
+        metadata = coalesce((given->>'metadata')::jsonb, metadata)
+    WHERE key = s.key;
+END $$;
+
+CREATE FUNCTION agent_effect_start_v1(INOUT s agent_sessions, call_ids jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_staging (session, call_id, attempt, starts)
+    SELECT s.key, call_id, attempt_id, 1 FROM jsonb_array_elements_text(call_ids) call_id;
+END $$;
+
+CREATE FUNCTION agent_effect_unstage_v1(INOUT s agent_sessions, call_ids jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM agent_staging
+    WHERE session = s.key AND call_id = ANY (ARRAY(SELECT jsonb_array_elements_text(call_ids)));
+END $$;
+
+CREATE FUNCTION agent_effect_rebase_v1(INOUT s agent_sessions, new_writes jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_staging SET writes = w.value::jsonb
+    FROM jsonb_each_text(new_writes) w WHERE session = s.key AND call_id = w.key;
+END $$;
+
+CREATE FUNCTION agent_effect_ask_v1(INOUT s agent_sessions, questions jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO agent_pending (session, call_id, kind, request, created_at, expires_at, listed)
+    SELECT s.key, q.id, q.kind, q.request::json, q.at, q.until, NOT s.delegated
+    FROM jsonb_to_recordset(questions) q (id text, kind text, request text, at timestamptz, until timestamptz)
+    ON CONFLICT (session, call_id) DO UPDATE SET request = excluded.request, answer = NULL,
+        created_at = excluded.created_at, expires_at = excluded.expires_at, settled = false;
+END $$;
+
+CREATE FUNCTION agent_effect_answer_v1(INOUT s agent_sessions, answers jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_pending p SET answer = a.value::json
+    FROM jsonb_each_text(answers) a WHERE p.session = s.key AND p.call_id = a.key;
+END $$;
+
+CREATE FUNCTION agent_effect_close_v1(INOUT s agent_sessions, call_ids jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_pending SET settled = true
+    WHERE session = s.key AND call_id = ANY (ARRAY(SELECT jsonb_array_elements_text(call_ids)));
+END $$;
+
+CREATE FUNCTION agent_effect_stop_children_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM agent_request_stop_v1(key, run_id, (given->>'stop')::json, false) FROM agent_sessions
+    WHERE parent = s.key AND delegated AND status IN ('queued', 'active', 'paused');
+    INSERT INTO agent_child_stops (child_id, agent, request)
+    SELECT owed.child_id, owed.agent, owed.request::json
+    FROM jsonb_to_recordset(given->'owed') owed (child_id text, agent text, request text)
+    WHERE NOT EXISTS (SELECT FROM agent_sessions WHERE id = owed.child_id)
+    ON CONFLICT (child_id) DO NOTHING;
+END $$;
+
+-- Locks the other sessions' rows that a commit depends on, and says why it may not go ahead, or NULL.
+CREATE FUNCTION agent_precondition_v1(c jsonb) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF c ? 'parent' THEN
+        PERFORM FROM agent_sessions
+        WHERE key = (c->'parent'->>'key')::bigint AND run_id = (c->'parent'->>'run')::uuid
+            AND epoch = (c->'parent'->>'epoch')::integer AND owner IS NOT NULL AND stop IS NULL
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stopped'; END IF;
+    END IF;
+    IF c ? 'source' THEN
+        PERFORM FROM agent_checkpoints
+        WHERE session = (c->'source'->>'key')::bigint AND version = (c->'source'->>'version')::bigint AND NOT retired
+        FOR SHARE;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- The one commit. It locks or creates the session, stores the chunks, applies c->'effects' in order, and writes
+-- the checkpoint. Returns the session's key, or a refusal.
+CREATE FUNCTION agent_commit_v2(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    attempt uuid := c->>'attempt';
+    refusal text := agent_precondition_v1(c);
+    effect text;
+    given jsonb;
+BEGIN
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    IF c ? 'create' THEN
+        INSERT INTO agent_sessions
+            (id, agent, user_id, parent, depth, companion, delegated, run_id, status, indexed_version)
+        SELECT n.id, n.agent, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0
+        FROM jsonb_populate_record(NULL::agent_sessions, c->'create') n
+        ON CONFLICT (id) DO NOTHING RETURNING * INTO s;
+        IF NOT FOUND THEN RETURN 'stale'; END IF;
+    ELSE
+        SELECT * INTO s FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+    END IF;
+    s.context := NULL;  -- These two may be large, and the row is about to be passed around.
+    s.metadata := NULL;
+    refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+
+    s.version := s.version + 1;
+    s.due_at := coalesce(s.due_at, s.guarded_due_at);
+    s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
+    FOR effect, given IN SELECT key, value FROM jsonb_array_elements(c->'effects') item (one), jsonb_each(one) LOOP
+        CASE effect
+            WHEN 'append' THEN s := agent_effect_append_v1(s, given, messages);
+            WHEN 'start' THEN s := agent_effect_start_v1(s, given, attempt);
+            WHEN 'unstage' THEN s := agent_effect_unstage_v1(s, given);
+            WHEN 'state' THEN s := agent_effect_state_v1(s, new_state);
+            WHEN 'open' THEN s := agent_effect_open_v1(s, given);
+            WHEN 'end' THEN s := agent_effect_end_v1(s, given);
+            WHEN 'attributes' THEN s := agent_effect_attributes_v1(s, given);
+            WHEN 'ask' THEN s := agent_effect_ask_v1(s, given);
+            WHEN 'answer' THEN s := agent_effect_answer_v1(s, given);
+            WHEN 'close' THEN s := agent_effect_close_v1(s, given);
+            WHEN 'rebase' THEN s := agent_effect_rebase_v1(s, given);
+            WHEN 'rewind' THEN s := agent_effect_rewind_v1(s, given);
+            WHEN 'copy' THEN s := agent_effect_copy_v1(s, given);
+            WHEN 'reindex' THEN s := agent_effect_reindex_v1(s, given);
+            WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
+            ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
+        END CASE;
+    END LOOP;
+
+    IF s.status = 'paused' THEN
+        SELECT min(expires_at) INTO s.due_at FROM agent_pending
+        WHERE session = s.key AND listed AND NOT settled AND answer IS NULL;
+    END IF;
+    INSERT INTO agent_checkpoints (id, session, version, stream_head, run_id, message_count, step, kind, changes)
+    VALUES (attempt, s.key, s.version, s.stream_head, s.run_id, s.message_count, (c->>'step')::integer,
+        c->>'kind', changes);
+    UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
+        due_at = s.due_at, run_id = s.run_id, owner = s.owner, epoch = s.epoch, dispatched = s.dispatched,
+        claims = 0, message_count = s.message_count, status = s.status, stop = s.stop,
+        usage = s.usage, more_usage = s.more_usage,
+        progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
+        indexed_version = CASE WHEN s.indexed_version = version THEN s.version END
+    WHERE key = s.key;
+    RETURN s.key;
+END $$;
