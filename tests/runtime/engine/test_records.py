@@ -1,0 +1,76 @@
+"""What DBOS's own tools show of a run."""
+
+import asyncio
+
+import pytest
+from dbos import DBOS
+
+from helix_dbos import Hooks
+from helix_dbos.runtime.engine import workflow
+from tests.support.scripts import Team, ask, plan
+from tests.support.waiting import eventually
+
+
+async def recorded(run_id):
+    """A run's workflow, once it has ended, and its steps."""
+
+    def find():
+        return [
+            found
+            for found in DBOS.list_workflows(name="helix.run", status="SUCCESS")
+            if run_id in found.workflow_id
+        ]
+
+    [found] = await eventually(lambda: asyncio.to_thread(find))
+    return found, await asyncio.to_thread(DBOS.list_workflow_steps, found.workflow_id)
+
+
+@pytest.mark.parametrize("hooks", [None, Hooks(on_message=id, after_tool=id, on_agent_complete=id)])
+async def test_each_agent_step_is_a_dbos_step_that_names_its_checkpoint(serve, hooks):
+    team = Team(hooks=hooks)
+    helix = await serve(team.root)
+    result = await helix.run(team.root, plan(*[("note", {})] * 24), session_id="s")
+    found, steps = await recorded(result.run_id)
+
+    last_of_step = {checkpoint.step: checkpoint.id for checkpoint in await helix.checkpoints("s")}
+    assert [(step["function_name"], step["output"]) for step in steps] == [
+        ("helix.step", {"session": "s", "step": n, "checkpoint": last_of_step[n], "status": status})
+        for n, status in enumerate(["active"] * 24 + ["completed"], 1)
+    ]
+    assert {"s", "root", result.run_id} <= set(found.input["args"])
+
+
+async def test_a_step_that_pauses_is_recorded_by_both_of_its_runs(serve):
+    team = Team()
+    helix = await serve(team.root)
+    paused = await helix.run(team.root, plan(("pay", {})), session_id="s")
+    answered = await helix.approve("s", paused.pending[0].tool_call_id)
+    told = [
+        [(step["output"]["step"], step["output"]["status"]) for step in (await recorded(run_id))[1]]
+        for run_id in (paused.run_id, answered.run_id)
+    ]
+    assert told == [[(1, "paused")], [(1, "active"), (2, "completed")]]
+
+
+async def test_every_run_is_opened_by_the_decorated_function(serve, sql, monkeypatch):
+    entries, entry = [], workflow._entry
+
+    async def counted(*arguments):
+        entries.append(record := await entry(*arguments))
+        return record
+
+    monkeypatch.setattr(workflow, "_entry", counted)
+    team = Team()
+    helix = await serve(team.root)
+    paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))), session_id="s")
+    await helix.abort("s")
+    await (await helix.retry("s")).result()
+    await helix.approve("s", paused.pending[0].tool_call_id)
+    await helix.result("s")
+    await helix.fork("s", (await helix.checkpoints("s")).items[0].id)
+    await helix.resume("s", plan(("hurry", {})))
+    await eventually(lambda: sql("SELECT 1 FROM helix.agent_runs WHERE status = 'completed' OFFSET 2"))
+
+    runs = [entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")]
+    assert set(runs) == {"start", "resume", "retry", "answer", "fork"}
+    assert len([record for record in entries if not record.get("started", [0] * 4)[3]]) == len(runs)
