@@ -4,29 +4,43 @@ import asyncio
 import contextvars
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client import IncomingMessage, MCPMessage, SendNext
 from mcp.client.streamable_http import streamable_http_client
+from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from helix_dbos.errors import HelixError, describe
 from helix_dbos.limits import POSTGRES_MAX_JSONB_BYTES
-from helix_dbos.mcp.server import Listed, Server
-from helix_dbos.values.json import Json, JsonObject
+from helix_dbos.mcp.listing import Listing, named_entries
+from helix_dbos.mcp.results import in_words
+from helix_dbos.mcp.server import Server
+from helix_dbos.values.json import JsonObject, clean_text
 
 _MAX_PAGES = 100
 _MISADDRESSED = (401, 403, 404, 405)
+_AS_SENT = "helix-dbos/as-sent"
+_SUBSCRIBING_SECONDS = 1.0
+"""How long a listing waits for the subscription to changes. One that begins later costs a second listing."""
+_LONGEST_PAUSE = 60.0
 
 
 class Connection:
-    """Opens at once, in a task of its own: anyio's scopes must be left by the task that entered them."""
+    """Opens at once, in a task of its own: anyio's scopes must be left by the task that entered them.
 
-    def __init__(self, server: Server) -> None:
+    `on_change` is called whenever the server's tools may have changed.
+    """
+
+    def __init__(self, server: Server, on_change: Callable[[], None]) -> None:
         self._server = server
+        self._on_change = on_change
+        self._subscribed = asyncio.Event()
         self._client: Client | None = None
         self._failure: Exception | None = None
         self._http_error: int | None = None
@@ -43,15 +57,54 @@ class Connection:
         try:
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(self._server.connect_timeout):
-                    client = Client(self._transport(), cache=None)
+                    client = Client(
+                        self._transport(),
+                        cache=None,
+                        message_handler=self._note_message,
+                        middleware=[_keep_as_sent],
+                        validate_tool_results=False,
+                    )
                     self._client = await stack.enter_async_context(client)
+                self._on_change()  # A server that has restarted may be another version.
                 self._settled.set()
-                await self._unwanted.wait()
+                async with asyncio.TaskGroup() as tasks:
+                    subscription = tasks.create_task(self._stay_subscribed(client))
+                    await self._unwanted.wait()
+                    subscription.cancel()
         except Exception as error:
             self._failure = error
         finally:
             self._client = None
             self._settled.set()
+
+    async def _note_message(self, message: IncomingMessage) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._on_change()
+
+    async def _stay_subscribed(self, client: Client) -> None:
+        """Since protocol 2026-07-28 a server tells of changes only when asked. They come to `_note_message`."""
+        tools = client.server_capabilities.tools
+        if client.protocol_version not in MODERN_PROTOCOL_VERSIONS or not (tools and tools.list_changed):
+            self._subscribed.set()
+            return
+        pause = 0.1
+        while True:
+            with suppress(MCPError, SubscriptionLost):
+                async with client.listen(tools_list_changed=True) as changes:
+                    if changes.honored.tools_list_changed:
+                        self._on_change()  # What changed while nobody listened is not told again.
+                    self._subscribed.set()
+                    async for _ in changes:
+                        pause = 0.1
+            self._subscribed.set()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def subscribed(self) -> None:
+        """Wait, briefly, until a change to the tools would be noticed."""
+        await self.opened()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._subscribed.wait(), _SUBSCRIBING_SECONDS)
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -147,23 +200,22 @@ class Connection:
             return False
         return True
 
-    async def list_tools(self) -> list[Listed]:
+    async def list_tools(self) -> Listing:
         with self._in_use():
-            client, cursor = await self.opened(), None
-            found: list[Listed] = []
+            client = await self.opened()
             try:
                 async with asyncio.timeout(self._server.connect_timeout):
-                    for _ in range(_MAX_PAGES):
-                        page = await client.list_tools(cursor=cursor)
-                        found += [Listed(t.name, t.description or "", t.input_schema) for t in page.tools]
-                        if not (cursor := page.next_cursor):
-                            return found
+                    entries = await _all_pages(client)
             except Exception as error:
                 raise self._unreachable(error) from None
-        raise self._server.unreachable(f"its list of tools goes on past {_MAX_PAGES} pages", retryable=False)
+        if entries is None:
+            raise self._server.unreachable(
+                f"its list of tools goes on past {_MAX_PAGES} pages", retryable=False
+            )
+        return Listing(entries, clean_text(client.instructions or "").strip())
 
-    async def call(self, name: str, arguments: JsonObject) -> Json:
-        """Send a call once, and return its result."""
+    async def call(self, name: str, arguments: JsonObject) -> JsonObject:
+        """Send a call once, and return the server's answer as it was sent."""
         with self._in_use():
             client, server_errors = await self.opened(), self._server_errors
             try:
@@ -176,12 +228,13 @@ class Connection:
             except MCPError as error:
                 if error.code == types.INTERNAL_ERROR and self._server_errors > server_errors:
                     raise self._server.cut(name) from None  # A gateway may have given up on a live call.
-                raise self._server.failed(name, error.message) from None
+                if error.code == types.PARSE_ERROR:
+                    raise self._server.unreadable(name, error.message) from None
+                details = "" if error.data in (None, "") else f" {in_words(error.data)}"
+                raise self._server.failed(name, error.message + details) from None
             except Exception as error:
-                raise self._server.failed(name, f"its answer is not valid. {describe(error)}") from None
-        if result.is_error:
-            raise HelixError(_text(result.content) or f"Tool '{name}' failed.", code="tool_failed")
-        return _value(result)
+                raise self._server.unreadable(name, describe(error)) from None
+        return _as_sent(result)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -208,30 +261,58 @@ class Connection:
         await asyncio.wait([self.task, self._ping or self.task])
 
 
-def _value(result: types.CallToolResult) -> Json:
-    structured = result.structured_content
-    if structured is None:
-        return _text(result.content)
-    # Servers wrap a value that is not an object in one.
-    return (
-        structured["result"] if isinstance(structured, dict) and [*structured] == ["result"] else structured
-    )
+async def _all_pages(client: Client) -> dict[str, JsonObject] | None:
+    """Every tool by name, or `None` if the pages do not end.
+
+    An empty cursor is a cursor. But some servers mean "no more" by it, and then refuse it or start again.
+    """
+    entries: dict[str, JsonObject] = {}
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and error.code == types.INVALID_PARAMS:
+                return entries
+            raise
+        found = named_entries(_as_sent(page))
+        has_started_again = (
+            cursor == "" and found.keys() <= entries.keys() and (found or page.next_cursor == "")
+        )
+        entries |= found
+        if page.next_cursor is None or has_started_again:
+            return entries
+        cursor = page.next_cursor
+    return None
 
 
-def _text(blocks: list[types.ContentBlock]) -> str:
-    return "\n".join(map(_block_text, blocks))
+async def _keep_as_sent(message: MCPMessage[Any], call_next: SendNext) -> JsonObject:
+    """The package refuses a whole answer for one odd part. So give it only what it needs, and keep the rest.
+
+    It needs the tools' schemas, which say what arguments are also sent as HTTP headers.
+    """
+    answer = await call_next(message)
+    if message.method == "tools/list":
+        tools = [
+            {"name": name, "inputSchema": _header_schema(entry)}
+            for name, entry in named_entries(answer).items()
+        ]
+        return answer | {"tools": tools, "_meta": {_AS_SENT: answer}}
+    if message.method == "tools/call" and answer.get("resultType", "complete") == "complete":
+        return {"resultType": "complete", "content": [], "_meta": {_AS_SENT: answer}}
+    return answer
 
 
-def _block_text(block: types.ContentBlock) -> str:
-    """A tool's result is JSON, and base64 in it would only cost tokens, so binary content is just named."""
-    match block:
-        case (
-            types.TextContent(text=text)
-            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
-        ):
-            return text
-        case (
-            types.ResourceLink(uri=uri) | types.EmbeddedResource(resource=types.BlobResourceContents(uri=uri))
-        ):
-            return f"[resource: {uri}]"
-    return f"[{block.type} left out: {getattr(block, 'mime_type', 'unknown type')}]"
+def _header_schema(entry: JsonObject) -> JsonObject:
+    match entry:
+        case {"inputSchema": {"properties": dict(properties)}}:
+            return {
+                "type": "object",
+                "properties": {k: v for k, v in properties.items() if isinstance(v, dict)},
+            }
+    return {"type": "object"}
+
+
+def _as_sent(result: types.Result) -> JsonObject:
+    answer: JsonObject = (result.meta or {})[_AS_SENT]
+    return answer

@@ -9,20 +9,10 @@ from urllib.parse import urlsplit
 
 from helix_dbos.client.remote_address import origin_of
 from helix_dbos.errors import HelixError, InvalidInputError
-from helix_dbos.values.json import JsonObject
 
 OUTCOME_UNKNOWN = "transport_mcp_outcome_unknown"
 _LAUNCHER = re.compile(r"(python[\d.]*|node|npx|bunx?|deno|uvx?|pipx)(\.exe)?")
 _SHORTEST_SECRET = 6
-
-
-@dataclass(frozen=True, slots=True)
-class Listed:
-    """A tool as its server describes it."""
-
-    name: str
-    description: str
-    schema: JsonObject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +39,13 @@ class Server:
             f"The connection to MCP server '{self.name}' was lost while tool '{tool}' ran, so its outcome "
             "is unknown. Check whether it took effect before calling it again.",
             code=OUTCOME_UNKNOWN,
+        )
+
+    def unreadable(self, tool: str, problem: str) -> HelixError:
+        return HelixError(
+            f"MCP server '{self.name}' answered the call of '{tool}', but the answer cannot be read "
+            f"({self._scrubbed(problem)}). The tool may have run. Check before calling it again.",
+            code="tool_failed",
         )
 
     def failed(self, tool: str, problem: str) -> HelixError:

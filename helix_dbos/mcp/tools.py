@@ -8,18 +8,20 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from helix_dbos.client.remote_address import checked_headers
-from helix_dbos.errors import HelixError, InvalidInputError, missing_extra
+from helix_dbos.errors import HelixError, InvalidInputError, describe, missing_extra
 from helix_dbos.limits import check_seconds
-from helix_dbos.mcp.server import OUTCOME_UNKNOWN, Listed, Server, address_of, name_of
-from helix_dbos.tools import FunctionTool, RequiresApproval, Tool, Toolset, check_name
-from helix_dbos.values.json import Json, clean_text, to_json_object
+from helix_dbos.mcp.line import Line
+from helix_dbos.mcp.listing import Listed, is_for_the_model, read_tool
+from helix_dbos.mcp.results import value_of
+from helix_dbos.mcp.server import OUTCOME_UNKNOWN, Server, address_of, name_of
+from helix_dbos.tools import FINISH, FunctionTool, RequiresApproval, Tool, Toolset, check_name
+from helix_dbos.values.json import Json, JsonObject, clean_text
 from helix_dbos.values.shapes import Shape
 
 if TYPE_CHECKING:
@@ -130,6 +132,11 @@ class _Policy:
                     f"Its tools are: {', '.join(offered) or 'none'}."
                 )
 
+    def lost_approvals(self, offered: Collection[str]) -> frozenset[str]:
+        """The names that need approval, and that the server does not have."""
+        named = self.requires_approval
+        return named.difference(offered) if isinstance(named, frozenset) else frozenset()
+
     def offers(self, name: str) -> bool:
         return self.include(name) if callable(self.include) else _chosen(self.include, name)
 
@@ -143,65 +150,60 @@ def _model_names(prefix: str, names: Collection[str]) -> dict[str, str]:
     spelt = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
     uses = Counter(spelt.values())
     for name, spelling in spelt.items():
-        if not 0 < len(spelling) <= 64 or (uses[spelling] > 1 and spelling != prefix + name):
+        clashes = spelling == FINISH or (uses[spelling] > 1 and spelling != prefix + name)
+        if clashes or not 0 < len(spelling) <= 64:
             spelt[name] = f"{spelling[:55]}_{hashlib.sha256(clean_text(name).encode()).hexdigest()[:8]}"
     return spelt
 
 
-class _Line:
-    """One event loop's connection to a server, replaced whenever it stops answering."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _McpTool(FunctionTool):
+    shown: JsonObject = field(repr=False)
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._connections: list[Connection] = []  # The last is current; the others are finishing calls.
-
-    async def connection(self) -> "Connection":
-        if not self._connections:  # The import takes a second, which the loop cannot spare.
-            await asyncio.to_thread(import_module, "helix_dbos.mcp.connection")
-        from helix_dbos.mcp.connection import Connection
-
-        known = self._connections[-1:]
-        if known and await known[0].answers():
-            return known[0]
-        if known == self._connections[-1:]:  # Otherwise a call beside this one has replaced it.
-            closing = [old for old in self._connections if not old.task.done()]
-            self._connections = [*closing, Connection(self._server)]
-        return self._connections[-1]
-
-    async def aclose(self) -> None:
-        await asyncio.gather(*(connection.aclose() for connection in self._connections))
+    @property
+    def parameters(self) -> JsonObject:
+        return {key: value for key, value in self.shown.items() if key != "title"}
 
 
 class _McpTools(Toolset):
     def __init__(self, server: Server, policy: _Policy) -> None:
         self._server = server
         self._policy = policy
-        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._lines: dict[asyncio.AbstractEventLoop, Line] = {}
         self._tools: list[Tool] | None = None
+        self._offered: dict[str, Listed] = {}
         self._listed_at = 0.0
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"mcp_tools({self._server.name!r})"
 
-    def _line(self) -> _Line:
+    def _line(self) -> Line:
         if (loop := asyncio.get_running_loop()) not in self._lines:
-            self._lines[loop] = _Line(self._server)
+            self._lines[loop] = Line(self._server)
         return self._lines[loop]
 
     async def load(self) -> Sequence[Tool]:
         """Once there is a list, a server that is away fails only the calls that need it."""
+        line = self._line()
         if self._tools is None:
-            self._tools = await self._list_patiently()
+            await self._list_patiently()
+        elif line.tools_changed:
+            async with line.following:
+                if line.tools_changed:
+                    await self._list_again()
         elif time.monotonic() - self._listed_at > _RELIST_SECONDS:
-            self._listed_at = time.monotonic()  # Other runs go on with the old list meanwhile.
-            try:
-                async with asyncio.timeout(self._server.connect_timeout):
-                    self._tools = await self._list()
-            except (HelixError, TimeoutError) as error:
-                _logger.warning("Keeping the last list of tools of %r: %r", self, error)
+            await self._list_again()
         return self._tools or ()
 
-    async def _list_patiently(self) -> list[Tool]:
+    async def _list_again(self) -> None:
+        self._listed_at = time.monotonic()  # If the list is only old, other runs go on with it meanwhile.
+        try:
+            await self._list(self._server.connect_timeout)
+        except (HelixError, TimeoutError) as error:
+            _logger.warning("Keeping the last list of tools of %r: %r", self, error)
+
+    async def _list_patiently(self) -> None:
         """A run fails without a first list, so a server that may only be restarting gets `connect_timeout`."""
         deadline = asyncio.get_running_loop().time() + self._server.connect_timeout
         failure, pause = None, 0.0
@@ -218,24 +220,57 @@ class _McpTools(Toolset):
             except TimeoutError as late:
                 raise failure or late from None
 
-    async def _list(self) -> list[Tool]:
-        listed = {tool.name: tool for tool in await (await self._line().connection()).list_tools()}
+    async def _list(self, seconds: float | None = None) -> None:
+        listing = await self._line().list_tools(seconds)
         self._listed_at = time.monotonic()
-        self._policy.check_names(self._server.name, listed)
-        names = _model_names(self._policy.prefix, [name for name in listed if self._policy.offers(name)])
-        return [self._tool(listed[name], spelling) for name, spelling in names.items()]
+        entries = listing.entries
+        if self._tools is None:
+            self._policy.check_names(self._server.name, entries)
+        elif lost := self._policy.lost_approvals(entries):
+            self._warn(
+                f"no longer has '{min(lost)}', which requires_approval names. "
+                "Its new tools are left out, since one of them may be that tool under another name."
+            )
+            entries = {name: entry for name, entry in entries.items() if name in self._offered}
+        usable = self._usable(entries)
+        names = _model_names(self._policy.prefix, usable)
+        self._tools = [self._tool(name, spelling, usable[name]) for name, spelling in names.items()]
+        self._offered = usable
 
-    def _tool(self, listed: Listed, name: str) -> Tool:
-        what = f"The input of tool '{name}'"
-        return FunctionTool(
-            name=name,
-            description=clean_text(listed.description),
-            arguments=Shape({"type": "object", "properties": {}} | to_json_object(listed.schema, what), what),
-            function=partial(self._call, listed.name),
+    def _usable(self, entries: Mapping[str, JsonObject]) -> dict[str, Listed]:
+        usable: dict[str, Listed] = {}
+        for name, entry in entries.items():
+            if not (self._policy.offers(name) and is_for_the_model(entry)):
+                continue
+            known = self._offered.get(name)  # Checking a schema takes milliseconds, so it is done once.
+            try:
+                usable[name] = known if known and known.entry == entry else read_tool(entry)
+            except Exception as error:
+                self._warn(f"has a tool that is left out, {name!r}. {describe(error)}")
+                continue
+            if usable[name].was_mended:
+                self._warn(
+                    f"has a tool whose inputSchema is not valid, {name!r}. It is offered with that mended."
+                )
+        return usable
+
+    def _warn(self, problem: str) -> None:
+        """Say each thing once, though the tools are listed every minute."""
+        if problem not in self._warned:
+            self._warned.add(problem)
+            _logger.warning("MCP server '%s' %s", self._server.name, problem)
+
+    def _tool(self, name: str, spelling: str, listed: Listed) -> Tool:
+        return _McpTool(
+            name=spelling,
+            description=listed.description,
+            arguments=Shape(listed.schema, f"The input of tool '{spelling}'"),
+            shown=listed.parameters,
+            function=partial(self._call, name, listed.output),
             keywords=lambda arguments, context: {"arguments": arguments},
-            requires_approval=self._policy.approval(listed.name),
+            requires_approval=self._policy.approval(name),
             approval_timeout=self._policy.approval_timeout,
-            idempotent=_chosen(self._policy.idempotent, listed.name),
+            idempotent=_chosen(self._policy.idempotent, name),
             timeout=self._policy.timeout,
         )
 
@@ -249,7 +284,10 @@ class _McpTools(Toolset):
         except TimeoutError:
             raise self._server.unreachable(f"it did not answer in {seconds:g} s") from None
 
-    async def _call(self, name: str, arguments: dict[str, Json]) -> Json:
+    async def _call(self, name: str, output: Shape | None, arguments: JsonObject) -> Json:
+        return value_of(await self._send(name, arguments), name, output)
+
+    async def _send(self, name: str, arguments: JsonObject) -> JsonObject:
         try:
             return await (await self._reach()).call(name, arguments)
         except HelixError as error:

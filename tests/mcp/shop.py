@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 import uvicorn
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 from starlette.responses import Response
@@ -77,6 +77,13 @@ def die_once() -> str:
     if log.read_text().count("die_once") == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return "survived"
+
+
+@server.tool()
+async def open_till(ctx: Context) -> str:
+    server.add_tool(lambda: "paid", name="pay")
+    await ctx.notify_tools_changed()
+    return "open"
 
 
 def guarded(app):

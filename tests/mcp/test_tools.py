@@ -1,8 +1,6 @@
 import asyncio
 import os
 import signal
-import socket
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -16,46 +14,11 @@ from helix_dbos.mcp import tools as mcp
 from helix_dbos.mcp.tools import mcp_tools
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.values.shapes import Shape
+from tests.mcp.servers import KEY
 from tests.support.scripts import error_of, obedient, plan, rows_of
 from tests.support.waiting import eventually
 
-SHOP = Path(__file__).with_name("shop.py")
-KEY = {"Authorization": "Bearer open-sesame"}
 ADD = ("add", {"a": 2, "b": 3})
-
-
-class Shop:
-    """The server's log and, over HTTP, its process. The port outlives the process, so nobody else takes it."""
-
-    def __init__(self, log):
-        self.log = log
-        self.command = [sys.executable, SHOP, log]
-        self.socket = socket.create_server(("127.0.0.1", 0))
-        self.origin = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
-        self.process = None
-        log.touch()
-
-    def serve(self, **env):
-        self.kill()
-        fd = self.socket.fileno()
-        self.process = subprocess.Popen([*self.command, str(fd)], pass_fds=[fd], env=os.environ | env)
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-    def pids(self, tool):
-        """The process that took each call of a tool."""
-        return [int(line.split()[0]) for line in self.log.read_text().splitlines() if line.endswith(tool)]
-
-
-@pytest.fixture
-def shop(tmp_path):
-    shop = Shop(tmp_path / "calls")
-    with shop.socket:
-        yield shop
-        shop.kill()
 
 
 def impatient(tools, seconds):
@@ -93,7 +56,7 @@ async def test_a_stdio_servers_tools_are_ordinary_tools(app, shop):
         )
         assert stock.tool_result.result == {"item": "a\x00b", "left": 3, "shop": "north"}
         assert twin.tool_result.result == "twin"
-        assert photo.tool_result.result == "A photo:\n[image left out: image/png]"
+        assert photo.tool_result.result == "A photo:\n[image left out: image/png, 10 bytes]"
         assert "out of stock" in error_of(refused)[1]
         assert "too large to record" in error_of(bulk)[1]
         assert "was not run" in error_of(bad)[1]

@@ -1,15 +1,13 @@
 """Pages on the real `ai` package, in a Node process that the tests install for and drive."""
 
 import asyncio
-import fcntl
-import hashlib
 import json
 import subprocess
 import uuid
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tests.support.programs import require
+from tests.support.programs import install_node_packages, require
 from tests.support.waiting import eventually
 
 FOLDER = Path(__file__).with_name("node")
@@ -17,22 +15,11 @@ CLASSES = ["ai-6-first", "ai-6", "ai-7"]
 HOOKS = ["hook-6-first", "hook-6", "hook-7"]
 
 
-def install():
-    """Install the locked packages, once however many test processes ask."""
-    npm, lock, stamp = require("npm"), FOLDER / "package-lock.json", FOLDER / "node_modules" / ".installed"
-    wanted = hashlib.sha256(lock.read_bytes()).hexdigest()
-    with (FOLDER / "pages.mjs").open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        if not stamp.exists() or stamp.read_text() != wanted:
-            subprocess.run([npm, "ci", "--ignore-scripts", "--loglevel=error"], cwd=FOLDER, check=True)
-            stamp.write_text(wanted)
-
-
 @asynccontextmanager
 async def node_process():
     """Yields a function that sends one command to `pages.mjs`, and returns its result."""
     node = require("node")
-    await asyncio.to_thread(install)
+    await asyncio.to_thread(install_node_packages, FOLDER)
     process = await asyncio.create_subprocess_exec(
         node, FOLDER / "pages.mjs", stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24
     )
