@@ -83,6 +83,6 @@ def _description(entry: JsonObject) -> str:
 def _output(schema: Json) -> Shape | None:
     """A tool works without an output schema, so one that is broken is only ignored."""
     if schema:
-        with suppress(InvalidInputError):
+        with suppress(Exception):
             return schemas.checked(schema, "Its structured content")
     return None

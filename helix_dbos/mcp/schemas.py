@@ -1,6 +1,7 @@
 """An MCP tool's input schema, made acceptable to providers: one that they refuse fails the whole request."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,13 @@ from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.values.shapes import Shape
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
-_REFUSED_AT_THE_TOP = (*_COMBINATORS, "not", "enum", "const")
+_REFUSED_AT_THE_TOP = (*_COMBINATORS, "$ref", "not", "enum", "const")
+_PLAIN_KEY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+"""The names that Anthropic allows an argument."""
+_PLACES = ("$schema", "$id", "$anchor", "$defs", "definitions")
+"""Keywords that say where a schema or its parts are, which is untrue once the parts have moved."""
+_NOTES = {"title": str, "description": str, "format": str, "examples": list, "deprecated": bool}
+"""Keywords that refuse no value, and the type that each must have."""
 
 
 def mended(schema: Json) -> Json:
@@ -23,21 +30,39 @@ def mended(schema: Json) -> Json:
         return schema
     result = copy.deepcopy(schema or {})
     with suppress(AttributeError, TypeError):  # What cannot be walked is no schema, as `checked` will say.
+        is_modern = _dialect(result) is DRAFT202012
         for part in _parts(result):
             _mend_part(part)
+            if is_modern:
+                _modernize(part)
     return {"type": "object"} | result
 
 
 def _mend_part(part: JsonObject) -> None:
     for keyword, value in list(part.items()):
         is_unset = value is None and keyword not in ("default", "const")
-        if is_unset or (keyword == "properties" and value == []):  # PHP writes an empty object as a list.
+        is_empty = keyword == "properties" and value == []  # PHP writes an empty object as a list.
+        if is_unset or is_empty or not isinstance(value, _NOTES.get(keyword, object)):
             del part[keyword]
+    if isinstance(part.get("required"), list):
+        part["required"] = list(dict.fromkeys(part["required"]))
     for name, form in part.get("properties", {}).items():
         # Early drafts of JSON Schema put `required` on the property itself.
         is_marked = isinstance(form, dict) and isinstance(form.get("required"), bool)
         if is_marked and form.pop("required") and name not in part.get("required", ()):
             part.setdefault("required", []).append(name)
+
+
+def _modernize(part: JsonObject) -> None:
+    """Write tuples and exclusive bounds as draft 2020-12 does, the only draft that Anthropic accepts."""
+    if isinstance(part.get("items"), list):
+        if first := part.pop("items"):
+            part["prefixItems"] = first
+        if "additionalItems" in part:
+            part["items"] = part.pop("additionalItems")
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
+            part[flag] = part.pop(bound)
 
 
 def checked(schema: Json, what: str) -> Shape:
@@ -47,7 +72,7 @@ def checked(schema: Json, what: str) -> Shape:
     shape = Shape(schema, what)
     shape.check_declaration()
     for part in _parts(schema):
-        if "$ref" in part and _target(schema, part["$ref"]) is None:
+        if "$ref" in part and not isinstance(_target(schema, part["$ref"]), dict | bool):
             raise InvalidInputError(f"{what} refers to {part['$ref']!r}, which it does not contain.")
     return shape
 
@@ -58,13 +83,48 @@ def for_providers(schema: JsonObject) -> tuple[JsonObject, JsonObject]:
     Anthropic and OpenAI refuse alternatives at the top of a schema, and OpenAI an array without `items`.
     """
     shown = copy.deepcopy(schema)
-    for part in list(_parts(shown)):
+    parts = list(_parts(shown))
+    definitions = _redirect_references(shown, parts)
+    for part in parts:
+        _modernize(part)
+        for keyword in _PLACES:
+            part.pop(keyword, None)
         kinds = part.get("type")
         if kinds == "array" or (isinstance(kinds, list) and "array" in kinds):
             part.setdefault("items", {})
-    properties = _all_properties(shown)
+    if definitions:
+        shown["$defs"] = copy.deepcopy(definitions)  # One of them may be the schema itself.
+    shown["properties"] = _all_properties(shown)
+    if "$ref" in shown and isinstance(target := _target(shown, shown.pop("$ref")), dict):
+        shown = target | shown
     rules = {keyword: shown.pop(keyword) for keyword in _REFUSED_AT_THE_TOP if keyword in shown}
-    return shown | {"properties": properties}, rules
+    return shown, rules | _take_odd_arguments(shown)
+
+
+def _redirect_references(schema: JsonObject, parts: list[JsonObject]) -> JsonObject:
+    """Point every `$ref` into `$defs`, the one place where all providers look. Return what belongs there."""
+    referring = [part for part in parts if "$ref" in part]
+    definitions: JsonObject = {}
+    names: dict[str, str] = {}
+    for reference in dict.fromkeys(part["$ref"] for part in referring):
+        name = re.sub(r"[^A-Za-z0-9]+", "_", reference.rpartition("/")[2]).strip("_") or "root"
+        while name in definitions:
+            name += "_"
+        names[reference], definitions[name] = name, _target(schema, reference)
+    for part in referring:
+        part["$ref"] = f"#/$defs/{names[part['$ref']]}"
+    return definitions
+
+
+def _take_odd_arguments(shown: JsonObject) -> JsonObject:
+    """Move arguments such as `$top` out of a schema. Renaming them would hide them from approval rules."""
+    properties, required = shown["properties"], shown.get("required", [])
+    odd = {name: properties.pop(name) for name in list(properties) if not _PLAIN_KEY.fullmatch(name)}
+    if not odd:
+        return {}
+    shown["additionalProperties"] = True
+    shown["required"] = [name for name in required if name not in odd]
+    return {"properties": odd, "required": [name for name in required if name in odd]}
 
 
 def _all_properties(schema: JsonObject) -> JsonObject:
@@ -89,12 +149,16 @@ def _dialect(schema: JsonObject) -> Any:
 
 
 def _parts(schema: JsonObject) -> Iterator[JsonObject]:
-    """A schema and every schema inside it."""
-    dialect, waiting = _dialect(schema), [schema]
+    """A schema, and every schema that is inside it or that it refers to, once each."""
+    dialect, waiting, seen = _dialect(schema), [schema], set()
     while waiting:
         part = waiting.pop()
-        yield part
-        waiting += [inner for inner in dialect.subresources_of(part) if isinstance(inner, dict)]
+        if isinstance(part, dict) and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            waiting += dialect.subresources_of(part)
+            if "$ref" in part:
+                waiting.append(_target(schema, part["$ref"]))
 
 
 def _target(schema: JsonObject, reference: str) -> Json:
@@ -102,5 +166,5 @@ def _target(schema: JsonObject, reference: str) -> Json:
     resolver = Registry[Any]().resolver_with_root(_dialect(schema).create_resource(schema))
     try:
         return resolver.lookup(reference).contents
-    except Unresolvable:
+    except (Unresolvable, TypeError, ValueError):  # The last two are for a path through a list or a text.
         return None

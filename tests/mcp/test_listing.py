@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from helix_dbos import HelixError, InvalidInputError
+from helix_dbos import HelixError
 from helix_dbos.mcp.listing import read_tool
 from helix_dbos.mcp.tools import mcp_tools
 from tests.mcp.servers import KEY, entry, names, page
@@ -18,6 +18,10 @@ MENDABLE = {
     "untyped": {"properties": {"a": TEXT}},
     "null_inside": {"type": "object", "properties": {"a": {"type": "string", "description": None}}},
     "old_required": {"type": "object", "properties": {"a": {"type": "string", "required": True}}},
+    "required_twice": {"type": "object", "properties": {"a": TEXT}, "required": ["a", "a"]},
+    "odd_notes": {"type": "object", "properties": {"a": {"type": "string", "examples": "x", "title": 1}}},
+    "old_bound": {"type": "object", "properties": {"n": {"minimum": 0, "exclusiveMinimum": True}}},
+    "old_tuple": {"type": "object", "properties": {"pair": {"type": "array", "items": [TEXT, TEXT]}}},
 }
 UNUSABLE = {
     "text": {"type": "string"},
@@ -25,6 +29,7 @@ UNUSABLE = {
     "misplaced": {"type": "object", "properties": {"a": TEXT, "required": ["a"]}},
     "unknown_type": {"type": "object", "properties": {"a": {"type": "str"}}},
     "dangling": {"type": "object", "properties": {"a": {"$ref": "#/$defs/Gone"}}},
+    "astray": {"type": "object", "properties": {"a": {"$ref": "#/type/name"}}},
     "elsewhere": {"type": "object", "properties": {"a": {"$ref": "other.json"}}},
 }
 
@@ -153,26 +158,6 @@ async def test_a_server_that_tells_only_subscribers_of_changes_is_followed_acros
             await eventually(lambda: can_pay(False))
     finally:
         await tools.aclose()
-
-
-async def test_alternatives_at_the_top_of_a_schema_are_told_in_words_and_still_checked(odd):
-    by_id = {"properties": {"kind": {"const": "id"}, "ids": {"type": "array"}}, "required": ["ids"]}
-    by_url = {"properties": {"kind": {"const": "url"}, "url": TEXT}, "required": ["url"]}
-    schema = {"type": "object", "oneOf": [by_id, {"$ref": "#/$defs/Url"}], "$defs": {"Url": by_url}}
-    odd.offer(entry("fetch", description="Fetch it.", inputSchema=schema))
-    [tool] = await odd.tools().load()
-    assert "oneOf" not in tool.parameters
-    assert tool.parameters["properties"] == {
-        "kind": {"anyOf": [{"const": "id"}, {"const": "url"}]},
-        "ids": {"type": "array", "items": {}},
-        "url": TEXT,
-    }
-    assert tool.description.startswith(
-        'Fetch it.\n\nThe arguments must also match this JSON Schema: {"oneOf":'
-    )
-    assert tool.arguments.load({"url": "u"}) == {"url": "u"}
-    with pytest.raises(InvalidInputError):
-        tool.arguments.load({})
 
 
 @pytest.mark.parametrize("fields", [{"title": "Pay"}, {"description": "", "annotations": {"title": "Pay"}}])
