@@ -14,12 +14,15 @@ _TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
 _SHORTEST_COPY = 64
 """Base64 that is shorter than this could equal some other text by chance."""
 _LONG_BASE64 = re.compile(rf"[A-Za-z0-9+/=\r\n]{{{_SHORTEST_COPY},}}")
+_ANSWER_FIELDS = {"structuredContent", "isError", "resultType", "_meta"}
 _BLOCK_FIELDS = {"type", "data", "mimeType", "resource", "uri", "blob", "annotations", "_meta"}
 
 
 def value_of(answer: JsonObject, tool: str, output: Shape | None) -> Json:
     """Return a call's result. Raises `HelixError` with the server's reason if it says that the call failed."""
     content, sent = answer.get("content") or [], answer.get("structuredContent")
+    if sent is None and "content" not in answer:  # Some servers put their value in the answer itself.
+        sent = {key: value for key, value in answer.items() if key not in _ANSWER_FIELDS} or None
     blocks = content if isinstance(content, list) else [content]
     words = _Words(blocks)
     texts = [words.for_block(block) for block in blocks]

@@ -39,6 +39,11 @@ def test_text_that_repeats_the_structured_content_is_not_said_twice(texts, struc
     assert value_of(answer(*texts, structuredContent=structured), "t", None) == expected
 
 
+def test_a_value_that_is_put_in_the_answer_itself_is_kept():
+    assert value_of({"toolResult": [1], "isError": False, "_meta": {}}, "t", None) == {"toolResult": [1]}
+    assert value_of({"resultType": "complete"}, "t", None) == ""
+
+
 def test_text_and_structured_content_that_differ_are_both_kept():
     both = answer("Dear Sir", '{"lines": 1}', IMAGE, structuredContent={"lines": 1})
     assert value_of(both, "t", None) == {"content": f"Dear Sir\n{TOLD}", "structuredContent": {"lines": 1}}
