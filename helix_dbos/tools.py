@@ -104,6 +104,9 @@ class Delegate(Tool):
 class Toolset(ABC):
     """Tools that are only known at run time, such as an MCP server's."""
 
+    instructions: str = ""
+    """What the model is told about these tools, after the agent's own instructions. `load` may change it."""
+
     @abstractmethod
     async def load(self) -> Sequence[Tool]:
         """Return the tools. Called before every step, so it should cache them."""

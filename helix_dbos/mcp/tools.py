@@ -42,6 +42,7 @@ def mcp_tools(
     cwd: str | os.PathLike[str] | None = None,
     prefix: str = "",
     include: Collection[str] | Callable[[str], bool] | None = None,
+    instructions: bool = True,
     requires_approval: RequiresApproval | Collection[str] = False,
     approval_timeout: float | None = None,
     idempotent: bool | Collection[str] = False,
@@ -60,6 +61,7 @@ def mcp_tools(
         cwd: Where a command runs.
         prefix: Put before each tool's name, to keep two servers' tools apart.
         include: The names of the tools to offer, or a predicate of a name. By default all.
+        instructions: Whether the server's own instructions are added to the agent's.
         requires_approval: A bool, a predicate of the call, or the names of the tools that need it.
         approval_timeout: Seconds after which an unanswered approval fails the call.
         idempotent: Whether all tools, or which, may run again when a call's outcome is unknown.
@@ -73,6 +75,8 @@ def mcp_tools(
         raise InvalidInputError("mcp_tools() takes headers with a URL, and env and cwd with a command.")
     if not all(isinstance(text, str) for pair in (env or {}).items() for text in pair):
         raise InvalidInputError("The names and values in an MCP server's env must be text.")
+    if not isinstance(instructions, bool):
+        raise InvalidInputError("mcp_tools() takes True or False for instructions. Give text to the Agent.")
     if prefix != "":
         check_name(prefix, "The prefix of MCP tools")
     check_seconds(timeout, "timeout")
@@ -88,6 +92,7 @@ def mcp_tools(
     )
     policy = _Policy(
         prefix=prefix,
+        shows_instructions=instructions,
         include=include if callable(include) else _names(True if include is None else include, "include"),
         requires_approval=requires_approval
         if callable(requires_approval)
@@ -116,6 +121,7 @@ class _Policy:
     """Which tools are offered, and on what terms."""
 
     prefix: str
+    shows_instructions: bool
     include: bool | frozenset[str] | Callable[[str], bool]
     requires_approval: RequiresApproval | frozenset[str]
     idempotent: bool | frozenset[str]
@@ -236,6 +242,14 @@ class _McpTools(Toolset):
         names = _model_names(self._policy.prefix, usable)
         self._tools = [self._tool(name, spelling, usable[name]) for name, spelling in names.items()]
         self._offered = usable
+        is_wanted = usable and listing.instructions and self._policy.shows_instructions
+        self.instructions = self._introduced(listing.instructions) if is_wanted else ""
+
+    def _introduced(self, instructions: str) -> str:
+        """Say whose words these are, since they stand beside the agent's own."""
+        prefix = self._policy.prefix
+        renamed = f", whose names here begin with '{prefix}'" if prefix else ""
+        return f"MCP server '{self._server.name}' says this about its tools{renamed}:\n{instructions}"
 
     def _usable(self, entries: Mapping[str, JsonObject]) -> dict[str, Listed]:
         usable: dict[str, Listed] = {}

@@ -38,7 +38,10 @@ class Toolbox:
         by_name: dict[str, Tool] = {}
         for tool in tools:
             if by_name.setdefault(tool.name, tool) is not tool:
-                raise InvalidInputError(f"Agent '{agent}' has two tools named '{tool.name}'.")
+                raise InvalidInputError(
+                    f"Agent '{agent}' has two tools named '{tool.name}'. If one is an MCP server's, "
+                    "give mcp_tools() a prefix, or leave the tool out with include."
+                )
         return Toolbox(by_name, [ToolSpec(tool.name, tool.description, tool.parameters) for tool in tools])
 
 

@@ -22,7 +22,7 @@ from helix_dbos.runtime.cluster.retention import Retention
 from helix_dbos.runtime.cluster.sweep import Sweep
 from helix_dbos.runtime.cluster.worker import Worker
 from helix_dbos.runtime.engine.workflows import Workflows
-from helix_dbos.runtime.features import hooks, result_size, trimming, usage_limits
+from helix_dbos.runtime.features import hooks, result_size, toolset_instructions, trimming, usage_limits
 from helix_dbos.runtime.features.companions import notices
 from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
 from helix_dbos.runtime.features.remote_stops import RemoteStops
@@ -53,6 +53,7 @@ def features(service: Service) -> list[Feature]:
     return [
         partial(notices.plug_in, service),
         usage_limits.plug_in,
+        toolset_instructions.plug_in,
         trimming.plug_in,
         result_size.plug_in,
         hooks.plug_in,

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from helix_dbos import HelixError
+from helix_dbos import HelixError, tool
 from helix_dbos.mcp.listing import read_tool
 from helix_dbos.mcp.tools import mcp_tools
 from tests.mcp.servers import KEY, entry, names, page
-from tests.support.scripts import error_of, obedient, rows_of
+from tests.support.scripts import error_of, obedient, plan, rows_of
 from tests.support.waiting import eventually
 
 TEXT = {"type": "string"}
@@ -71,6 +71,15 @@ async def test_a_tool_that_is_only_for_the_servers_own_interface_is_not_offered(
     seen_by = {"app": ["app"], "both": ["model", "app"], "nobody": []}
     odd.offer("plain", *(entry(name, _meta={"ui": {"visibility": who}}) for name, who in seen_by.items()))
     assert await names(odd.tools()) == ["plain", "both"]
+
+
+async def test_a_tool_that_clashes_with_the_agents_own_fails_the_run_with_the_remedy(app, odd):
+    odd.offer("look")
+    agent = obedient("buyer", tools=[tool(lambda: "mine", name="look"), odd.tools()])
+    async with app(agents=[agent]) as helix:
+        error = (await helix.run(agent, plan())).error
+    assert "two tools named 'look'" in error.message
+    assert "give mcp_tools() a prefix" in error.message
 
 
 async def test_a_tool_cannot_take_the_name_that_finishes_a_run(odd):

@@ -270,6 +270,7 @@ async def test_a_server_that_never_answers_is_ended(tmp_path):
         (["server"], {"env": {"PORT": 1}}, "must be text"),
         (["server"], {"requires_approval": "add"}, "list of tool names"),
         (["server"], {"prefix": "a b"}, "prefix"),
+        (["server"], {"instructions": "Be brief."}, "True or False"),
         (["server"], {"timeout": 0}, "timeout"),
         ("http://shop.invalid", {"headers": {"X-Key": "s3cret\n"}}, "Header 'X-Key'"),
     ],

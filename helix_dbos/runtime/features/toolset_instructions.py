@@ -1,0 +1,18 @@
+"""Giving the model what an agent's toolsets, such as MCP servers, say about using their tools."""
+
+from dataclasses import replace
+from functools import partial
+
+from helix_dbos.models import ModelRequest
+from helix_dbos.runtime.run.scope import Scope
+from helix_dbos.tools import Toolset
+
+
+def plug_in(scope: Scope) -> None:
+    if toolsets := [item for item in scope.agent.definition.tools if isinstance(item, Toolset)]:
+        scope.stages.prepare_request.append(partial(_with_instructions, toolsets))
+
+
+async def _with_instructions(toolsets: list[Toolset], request: ModelRequest) -> ModelRequest:
+    paragraphs = [request.instructions, *(toolset.instructions for toolset in toolsets)]
+    return replace(request, instructions="\n\n".join(filter(None, paragraphs)))
