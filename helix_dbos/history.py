@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TypeAlias
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count
-from helix_dbos.messages import HIDDEN, File, Message, Text, part_to_json
+from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, File, Message, Text, part_to_json
 from helix_dbos.values.json import dumps
 
 History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable[Sequence[Message]]]
@@ -60,40 +61,100 @@ def _left_out(file: File) -> Text:
 def trim_history(*, max_messages: int | None = None, max_tokens: int | None = None) -> History:
     """Return a `history=` function that sends the model only the newest messages.
 
-    A call is never parted from its result. The newest exchange and the user message that opened the
-    oldest kept turn are always sent, even if they pass a limit. Tokens are estimated from size.
+    A call is never parted from its result. The newest exchange is always sent, even if it passes a limit.
+    So is the task of the oldest kept message: what the user asked for, and what they added before the agent
+    had finished. Tokens are estimated from size.
     """
     if max_messages is None and max_tokens is None:
         raise InvalidInputError("trim_history needs max_messages, max_tokens or both.")
     for name, limit in (("max_messages", max_messages), ("max_tokens", max_tokens)):
         if limit is not None:
             check_count(limit, name)
+    return lambda messages: _Trim(messages, max_messages, max_tokens).kept()
 
-    def trim(messages: Sequence[Message]) -> Sequence[Message]:
-        cut, tokens, has_exchange = len(messages), 0, False
-        for index in reversed(range(len(messages))):
-            tokens += _estimate_tokens(messages[index]) if max_tokens else 0
-            if messages[index].role == "tool":
-                continue
-            opener = [] if messages[index].role == "user" else _opener(messages, index)
-            too_many = max_messages and len(messages) - index + len(opener) > max_messages
-            too_long = max_tokens and tokens + sum(map(_estimate_tokens, opener)) > max_tokens
-            if (too_many or too_long) and has_exchange:
+
+class _Trim:
+    """One trimming. It keeps every message from some cut on, and a few reminders from before the cut."""
+
+    def __init__(self, messages: Sequence[Message], max_messages: int | None, max_tokens: int | None) -> None:
+        self._messages = messages
+        self._max_messages = max_messages
+        self._max_tokens = max_tokens
+        self._tasks = _tasks(messages)
+        self._size = cache(lambda index: _estimate_tokens(messages[index]) if max_tokens else 0)
+
+    def kept(self) -> list[Message]:
+        messages = self._messages
+        cuts = [index for index, message in enumerate(messages) if message.role != "tool"]
+        # A hidden demand or notice may follow the newest exchange, and does not stand in for it.
+        cut = next((index for index in reversed(cuts) if not messages[index].metadata.get(HIDDEN)), 0)
+        if not cut:
+            return list(messages)
+        tokens = sum(map(self._size, range(cut, len(messages))))
+        recalled = self._previous_turn()
+        if not self._fits(self._reminders(cut, recalled), len(messages) - cut, tokens):
+            recalled = ()
+        for earlier in reversed(cuts[: cuts.index(cut)]):
+            tokens += sum(map(self._size, range(earlier, cut)))
+            if not self._fits(self._reminders(earlier, recalled), len(messages) - earlier, tokens):
                 break
-            cut = index
-            has_exchange |= not messages[index].metadata.get(HIDDEN)  # A demand or a notice may follow it.
-        return [*([] if _is_from_user(messages[cut]) else _opener(messages, cut)), *messages[cut:]]
+            cut = earlier
+        return [*(messages[index] for index in self._reminders(cut, recalled)), *messages[cut:]]
 
-    return trim
+    def _fits(self, indexes: Sequence[int], count: int = 0, tokens: int = 0) -> bool:
+        """Whether the limits hold these messages, beside `count` others of `tokens` in all."""
+        count, tokens = count + len(indexes), tokens + sum(map(self._size, indexes))
+        return count <= (self._max_messages or count) and tokens <= (self._max_tokens or tokens)
+
+    def _reminders(self, cut: int, recalled: Sequence[int]) -> list[int]:
+        """What is kept from before a cut.
+
+        Of the cut's task that is the last message, and as many others as the limits hold: the first, and then
+        the newest.
+        """
+        task = self._tasks[cut]
+        others: list[int] = []
+        for index in [*task[:-1][:1], *reversed(task[1:-1])]:
+            if self._fits([*others, index]):
+                others.append(index)
+        return sorted(index for index in {*recalled, *others, *task[-1:]} if index < cut)
+
+    def _previous_turn(self) -> tuple[int, ...]:
+        """The request before the newest task and its answer, if the user may well be following those up.
+
+        That is likely where the agent had worked with tools, or had asked a question.
+        """
+        answer = min(self._tasks[-1], default=0) - 1
+        if answer < 0 or self._messages[answer].role != "assistant" or not self._tasks[answer]:
+            return ()
+        request = self._tasks[answer][0]
+        worked = any(message.calls for message in self._messages[request:answer])
+        return (request, answer) if worked or "?" in self._messages[answer].text else ()
 
 
 def _is_from_user(message: Message) -> bool:
     return message.role == "user" and not message.metadata.get(HIDDEN)
 
 
-def _opener(messages: Sequence[Message], index: int) -> list[Message]:
-    """The user's message that began the turn which `index` is in."""
-    return next(([messages[at]] for at in range(index - 1, -1, -1) if _is_from_user(messages[at])), [])
+def _tasks(messages: Sequence[Message]) -> list[tuple[int, ...]]:
+    """For each message, the indexes of what the user has said so far about the task that it belongs to.
+
+    A message from the user begins a new task only if the agent had finished. A finished task is not part of
+    the next, because without its answer the model might do it again.
+    """
+    tasks: list[tuple[int, ...]] = []
+    task: tuple[int, ...] = ()
+    finished = False
+    for index, message in enumerate(messages):
+        if _is_from_user(message):
+            task, finished = (index,) if finished else (*task, index), False
+        elif message.role == "assistant":
+            was_cut = message.metadata.get(INTERRUPTED) or message.metadata.get("finishReason") == "length"
+            finished = not (message.calls or was_cut)
+        elif message.metadata.get(OUTPUT):
+            finished = True
+        tasks.append(task)
+    return tasks
 
 
 def _estimate_tokens(message: Message) -> int:
