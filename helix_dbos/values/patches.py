@@ -109,11 +109,13 @@ def fold(state: Json, patches: Sequence[Patch], conflicts: list[str]) -> Json:
     """Combine patches that were each made against `state`, in order.
 
     Appends all survive and different keys merge. Where two set one value, the later wins and its
-    path is added to `conflicts`.
+    path is added to `conflicts`, once. That holds when they agree too: two `n += 1` do, and one is lost.
     """
     folded = state
+    found: list[str] = []
     for patch in patches:
-        folded = _merge(state, folded, apply(state, patch), "", conflicts)
+        folded = _merge(state, folded, apply(state, patch), "", found)
+    conflicts.extend(dict.fromkeys(found))
     return folded
 
 
@@ -131,9 +133,14 @@ def _merge(base: Json, earlier: Json, later: Json, path: str, conflicts: list[st
         return {key: value for key, value in merged.items() if value is not _MISSING}
     if isinstance(earlier, list) and isinstance(later, list):
         return _merge_lists(base if isinstance(base, list) else [], earlier, later, path, conflicts)
-    if not _same(earlier, later):
+    if _clash(base, earlier, later):
         conflicts.append(path)
     return later
+
+
+def _clash(base: Json, earlier: Json, later: Json) -> bool:
+    """Whether keeping only `later` may lose a write. Nothing is lost if both only removed the value."""
+    return not _same(earlier, later) or not (later is _MISSING or _same(base, later))
 
 
 def _merge_lists(
@@ -154,7 +161,7 @@ def _merge_lists(
         trimmed = not unmoved and max(len(taken), len(taken_later)) < size  # Neither replaced it or the list.
         if trimmed and not any(_one_item(old, new) for old in shared for new in added):
             return _merge_lists(_without(base, shared), earlier, later, path, conflicts)
-        if not _same(earlier, later):
+        if added or not _same(earlier, later):
             conflicts.append(path)
         return later
     for side in unmoved:  # Its edits follow their items to wherever the other call moved them.
@@ -172,7 +179,7 @@ def _merge_item(base: Json, earlier: Json, later: Json, path: str, conflicts: li
     """Two changes at one index merge only if something shows that both still mean the same item."""
     both_changed = base is not earlier and base is not later
     if isinstance(base, dict) and both_changed and not _one_item(base, earlier, later):
-        conflicts += [] if _same(earlier, later) else [path]
+        conflicts += [path] if _clash(base, earlier, later) else []
         return later
     return _merge(base, earlier, later, path, conflicts)
 

@@ -114,6 +114,20 @@ def test_on_one_value_the_later_call_wins_and_the_key_is_named():
     assert folded({"c": [1, 2]}, {"c": [5]}, {"c": [6]}) == ({"c": [6]}, ["/c"])
 
 
+@pytest.mark.parametrize(
+    ("base", "written", "named"),
+    [
+        ({"n": 0}, {"n": 1}, ["/n"]),
+        ({}, {"n": 1}, ["/n"]),
+        ({"c": [0, 0]}, {"c": [0, 1]}, ["/c/1"]),
+        ({"c": [{"id": 7, "n": 0}]}, {"c": [{"id": 7, "n": 1}]}, ["/c/0/n"]),
+        ({"n": 0, "m": 0}, {"m": 0}, []),
+    ],
+)
+def test_calls_that_set_one_value_alike_are_named_too_since_each_may_have_added_one(base, written, named):
+    assert folded(base, written, written, written) == (written, named)
+
+
 def test_an_edit_by_index_never_lands_on_an_item_that_another_call_moved_there():
     base = {"c": [{"id": "a"}, {"id": "b"}]}
     edited = {"c": [{"id": "a", "paid": True}, {"id": "b"}]}
