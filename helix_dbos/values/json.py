@@ -3,8 +3,9 @@
 import io
 import math
 import re
+import sys
 import unicodedata
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
@@ -85,7 +86,7 @@ def to_json_value(
     if conversion.deferred or shown:
         json_mode = []
         with suppress(Exception):  # Each leaf is then converted alone, which names the one at fault.
-            json_mode = [dump(mode="json")]
+            json_mode = [dump(mode="json", fallback=_builtin_or_raise)]
         conversion.finish(json_mode)
         if json_mode and shown:
             return conversion.as_serialized(holder[0], plain, json_mode[0], (0,))
@@ -115,6 +116,28 @@ def _are_ordinary_numbers(items: list[Any]) -> bool:
         return set(map(type, items)) <= {int, float} and sum(map(abs, items)) < 1e308
     except OverflowError:
         return False
+
+
+def _as_builtin(item: Any) -> Any:
+    """The plain form of a value that tools often return and pydantic does not know. Others come back as is."""
+    if _is_instance(item, "numpy", "generic") or _is_instance(item, "numpy", "ndarray"):
+        plain = (item.astype(str) if item.dtype.kind in "Mm" else item).tolist()  # Times, not tick counts.
+        return item if type(plain) is type(item) else plain
+    if _is_instance(item, "sqlalchemy", "Row"):
+        columns = dict(zip(item._fields, item, strict=False))
+        return columns if len(columns) == len(item) else list(item)  # Two columns may share a name.
+    return list(item) if isinstance(item, KeysView | ValuesView | ItemsView) else item
+
+
+def _is_instance(item: object, module: str, name: str) -> bool:
+    """A library's values can exist only if the app has imported it, so this imports nothing."""
+    return isinstance(item, getattr(sys.modules.get(module), name, ()))
+
+
+def _builtin_or_raise(item: object) -> Any:
+    if (plain := _as_builtin(item)) is item:
+        raise TypeError(f"{type(item).__name__} has no JSON form")
+    return plain
 
 
 class _Conversion:
@@ -155,6 +178,8 @@ class _Conversion:
             raise InvalidInputError(f"{self.name(path)} is an integer with too many digits to store.")
         if isinstance(item, Iterator | AsyncIterator | io.IOBase):
             raise self.refuse(path, "an open file or an iterator")
+        if (plain := _as_builtin(item)) is not item:
+            return plain if type(plain) in (bool, int) else self.convert(plain, parent, path)
         self.deferred.append((parent, path, item))
         return None
 
@@ -174,6 +199,7 @@ class _Conversion:
         """Take from JSON mode, `told`, what serializers that run only there changed, as when they mask a field."""
         if made == told:
             return made
+        plain = _as_builtin(plain)
         if isinstance(plain, Mapping) and isinstance(told, dict) and list(made) == list(told):
             pairs = zip(made, plain.values(), strict=True)
             return {key: self.as_serialized(made[key], item, told[key], (*path, key)) for key, item in pairs}
@@ -189,7 +215,7 @@ class _Conversion:
                 json_mode = json_mode[slot]
         except (LookupError, TypeError):
             try:
-                return pydantic_core.to_jsonable_python(item)
+                return pydantic_core.to_jsonable_python(item, fallback=_builtin_or_raise)
             except Exception as error:
                 reason = f" ({describe(error)})" if isinstance(item, bytes | set | frozenset) else ""
                 raise self.refuse(path, f"a value of type {type(item).__name__}{reason}") from None
@@ -199,7 +225,7 @@ class _Conversion:
         if type(key) is str:
             return clean_text(key)
         try:
-            return clean_text(next(iter(pydantic_core.to_jsonable_python({key: None}))))
+            return clean_text(next(iter(pydantic_core.to_jsonable_python({_as_builtin(key): None}))))
         except Exception:
             raise self.refuse(path, f"a key of type {type(key).__name__}") from None
 
