@@ -1,5 +1,6 @@
 """Every failure that the library raises or records, and its JSON form."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NotRequired
 
@@ -9,6 +10,15 @@ ABANDONED = "its parent no longer waits for it"
 """The reason that a stopped child is given."""
 OUTCOME_UNKNOWN_HINT = "Commit outcome unknown; re-read the session, do not resend"
 MAX_MESSAGE_CHARS = 4000
+EXTRAS = {
+    "openai": ["pydantic-ai-slim[openai]>=2.82,<3"],
+    "anthropic": ["pydantic-ai-slim[anthropic]>=2.82,<3"],
+    "google": ["pydantic-ai-slim[google]>=2.82,<3"],
+    "mcp": ["mcp>=2.4,<3"],
+    "otel": ["opentelemetry-api>=1.30"],
+    "dev": ["py-rattler>=0.30", "uvicorn>=0.30"],
+}
+"""The extras of pyproject.toml. A copy that runs from a checkout has no metadata to read them from."""
 
 SizeOperation = Literal["stage", "step", "state", "append"]
 
@@ -301,6 +311,10 @@ def describe(error: BaseException) -> str:
     """Name any exception in one line of safe text, even one whose `__str__` raises."""
     if isinstance(error, HelixError):
         return error.message
+    if isinstance(error, BaseExceptionGroup):
+        causes = "; ".join(dict.fromkeys(map(describe, error.exceptions)))
+        says_nothing = error.message in ("", "unhandled errors in a TaskGroup")
+        return printable(causes if says_nothing else f"{error.message}: {causes}")
     try:
         text = str(error)
     except Exception:
@@ -309,5 +323,9 @@ def describe(error: BaseException) -> str:
 
 
 def missing_extra(extra: str, purpose: str) -> SetupError:
-    """The error for an optional dependency that is not installed."""
-    return SetupError(f"{purpose} needs the '{extra}' extra. Run: pip install 'helix-dbos[{extra}]'")
+    """The error for an optional dependency that is not installed.
+
+    It names the extra's own packages, because this package is on no index.
+    """
+    packages = shlex.join(EXTRAS[extra])
+    return SetupError(f"{purpose} needs the '{extra}' extra. Run: pip install {packages}")

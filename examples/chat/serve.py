@@ -41,7 +41,9 @@ def main() -> None:
         import uvicorn
         from web import MODEL, create_app
     except ModuleNotFoundError as error:
-        sys.exit(f"The example needs {error.name}. Run: pip install 'helix-dbos[dev]' fastapi")
+        sys.exit(
+            f"The example needs {error.name}. At the top of the clone, run: pip install '.[dev]' fastapi"
+        )
     build_page()
     try:
         database_url = os.getenv("HELIX_DATABASE_URL") or development_url()

@@ -283,5 +283,5 @@ def test_a_bad_definition_is_refused(server, options, complaint):
 
 def test_without_the_package_the_error_names_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(SetupError, match=r"pip install 'helix-dbos\[mcp\]'"):
+    with pytest.raises(SetupError, match=r"pip install 'mcp>="):
         mcp_tools(["server"])

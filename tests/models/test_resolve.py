@@ -74,7 +74,7 @@ def test_missing_sdk_names_the_install_line(spec, extra, monkeypatch):
         if name.startswith("pydantic_ai.providers."):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(SetupError, match=rf"pip install 'helix-dbos\[{extra}\]'"):
+    with pytest.raises(SetupError, match=rf"pip install 'pydantic-ai-slim\[{extra}\]"):
         resolve_model(spec)
 
 
@@ -96,7 +96,7 @@ for spec in ("google:gemini", "nobody:model"):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     missing, unknown = done.stdout.splitlines()
-    assert missing.startswith("framework_setup") and "helix-dbos[google]" in missing
+    assert missing.startswith("framework_setup") and "pydantic-ai-slim[google]" in missing
     assert unknown.startswith("validation_error") and "unknown provider" in unknown
 
 

@@ -106,7 +106,7 @@ def test_no_postgres_and_no_extra_names_the_install_line(monkeypatch, tmp_path):
     monkeypatch.setenv("HELIX_DEV_HOME", str(tmp_path))
     monkeypatch.setattr(postgres_binaries, "_installed", list)
     monkeypatch.setitem(sys.modules, "rattler", None)
-    with pytest.raises(SetupError, match=r"pip install 'helix-dbos\[dev\]'"):
+    with pytest.raises(SetupError, match=r"pip install 'py-rattler>="):
         development_url()
 
 

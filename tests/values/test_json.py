@@ -11,10 +11,12 @@ from uuid import UUID
 
 import pytest
 from pydantic import BaseModel, ConfigDict, PlainSerializer, TypeAdapter
+from sqlalchemy import NullPool, create_engine, text
 
 import helix_dbos
 from helix_dbos import HelixError, InvalidInputError, StoreLimits
 from helix_dbos.errors import describe
+from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.values.json import check_id, dumps, loads, to_json_value
 
 
@@ -68,6 +70,43 @@ class Card(BaseModel):
 )
 def test_values_convert_as_pydantic_converts_them(value, expected):
     assert to_json_value(value, "result", shown=True) == expected
+
+
+def test_numpy_values_are_stored_as_the_plain_values_that_they_hold():
+    np = pytest.importorskip("numpy", reason="numpy is in the test dependency group")
+    value = {
+        np.int64(7): [np.int64(2**62 + 1), np.float32(0.5), np.bool_(True), np.str_("a"), np.float64("nan")],
+        "table": np.array([[1, 2], [3, 4]]),
+        "day": np.datetime64("2030-01-02T03:04:05.000000006"),
+        "inside": Order(placed=date(2030, 1, 2), anything=np.uint8(3)),
+        "set": {np.int64(1)},
+    }
+    assert dumps(to_json_value(value, "result", shown=True)) == dumps(
+        {
+            "7": [2**62 + 1, 0.5, True, "a", "NaN"],
+            "table": [[1, 2], [3, 4]],
+            "day": "2030-01-02T03:04:05.000000006",
+            "inside": {"placed": "2030-01-02", "blob": "_w==", "anything": 3},
+            "set": [1],
+        }
+    )
+
+
+def test_a_sqlalchemy_row_is_stored_as_its_mapping(url):
+    with create_engine(sqlalchemy_url_of(url), poolclass=NullPool).connect() as connection:
+        [row] = connection.execute(text("SELECT 7 AS id, 1.10 AS price, DATE '2030-01-02' AS day"))
+        [twins] = connection.execute(text("SELECT 1 AS id, 2 AS id"))
+    mapping = {"id": 7, "price": "1.10", "day": "2030-01-02"}
+    assert to_json_value([row, row._mapping, twins], "result", shown=True) == [mapping, mapping, [1, 2]]
+
+
+def test_a_dicts_keys_and_values_are_stored_as_lists():
+    stock = {"tea": 3}
+    assert to_json_value([stock.keys(), stock.values(), stock.items()], "result", shown=True) == [
+        ["tea"],
+        [3],
+        [["tea", 3]],
+    ]
 
 
 def test_a_value_that_is_read_back_is_not_masked():
@@ -166,3 +205,12 @@ def test_any_exception_can_be_described():
 
     assert describe(Unspeakable()) == "Unspeakable"
     assert len(dumps(describe(ValueError("\ud800\x00" * 10**6)))) < 30_000
+
+
+def test_a_group_of_exceptions_is_described_by_what_it_holds():
+    closed = ValueError("order 7 is closed")
+    inner = ExceptionGroup("unhandled errors in a TaskGroup", [closed, closed])
+    assert describe(inner) == "ValueError: order 7 is closed"
+    assert describe(ExceptionGroup("The import failed", [inner, KeyError("sku")])) == (
+        "The import failed: ValueError: order 7 is closed; KeyError: 'sku'"
+    )
