@@ -1,9 +1,9 @@
 """An agent: a model, its instructions and its tools. Defining one does no I/O."""
 
 import copy
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeAlias
+from typing import Any, Generic, Never, Protocol, Self, TypeAlias
 
 from typing_extensions import TypeForm
 
@@ -13,11 +13,34 @@ from helix_dbos.history import History
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
 from helix_dbos.results import Output, State
-from helix_dbos.tools import FINISH, Delegate, RequiresApproval, Tool, Toolset, check_name, tool
+from helix_dbos.signatures import check_takes_one
+from helix_dbos.tool_types import PlainFunction, Suits
+from helix_dbos.tools import FINISH, Delegate, FunctionTool, RequiresApproval, Tool, Toolset, check_name, tool
 from helix_dbos.values.shapes import Shape
+from helix_dbos.values.state import state_shape
 
 Instructions: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
 _NO_OUTPUT: Any = None  # With `| None` in the annotation, mypy would not read `A | B` as a type.
+
+
+class _Model(Protocol):
+    """`helix_dbos.models.Model`, which belongs to a layer above this one."""
+
+    def stream(self, request: Any, /) -> AsyncIterator[Any]: ...
+
+
+class _PydanticAIModel(Protocol):
+    """pydantic-ai's `Model`, which may not be installed."""
+
+    def request_stream(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+ModelSpec: TypeAlias = str | _Model | _PydanticAIModel
+# The last member has no values. It makes the type recursive, and only then does mypy check each item of a list
+# rather than what the items have in common.
+Tools: TypeAlias = Sequence[
+    Suits[Callable[[State], None]] | Toolset | PlainFunction | tuple[Never, "Tools[State]"]
+]
 
 
 class Agent(Generic[State, Output]):
@@ -44,10 +67,10 @@ class Agent(Generic[State, Output]):
         self,
         name: str,
         *,
-        model: object,
+        model: ModelSpec,
         instructions: Instructions = "",
         description: str = "",
-        tools: Sequence[Tool | Toolset | Callable[..., Any]] = (),
+        tools: Tools[State] = (),
         state_type: type[State] | None = None,
         output_type: TypeForm[Output] = _NO_OUTPUT,
         model_settings: Mapping[str, Any] | None = None,
@@ -61,10 +84,12 @@ class Agent(Generic[State, Output]):
         queue: QueueLimits | None = None,
     ) -> None:
         check_name(name, "An agent's name")
+        check_model(model)
         check_count(max_steps, "max_steps")
         check_count(model_retries, "model_retries", minimum=0)
-        _check_type(name, "instructions", instructions, str, function=True)
-        _check_type(name, "history", history, type(None), function=True)
+        _check_type(name, "description", description, str | None)
+        _check_type(name, "instructions", instructions, str, or_function_of="the context")
+        _check_type(name, "history", history, type(None), or_function_of="the messages")
         _check_type(name, "hooks", hooks, Hooks | None)
         _check_type(name, "usage_limits", usage_limits, UsageLimits | None)
         _check_type(name, "queue", queue, QueueLimits | None)
@@ -73,6 +98,8 @@ class Agent(Generic[State, Output]):
         companions = checked_list(companions, f"Agent '{name}': companions")
         for companion in companions:
             _check_type(name, "a companion", companion, Agent)
+        if output_type is not None:
+            Shape(output_type, f"The output_type of agent '{name}'")
         self.name = name
         self.model = model
         self.instructions = instructions
@@ -90,16 +117,17 @@ class Agent(Generic[State, Output]):
         self.usage_limits = usage_limits
         self.queue = queue
         self._original: Agent[State, Output] | None = None
-        self._state = Shape(state_type or dict[str, Any], f"The state of agent '{name}'")
+        self._state = state_shape(state_type, f"The state of agent '{name}'")
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
 
-    def override(self, *, model: object) -> Self:
+    def override(self, *, model: ModelSpec) -> Self:
         """Return a copy with another model, for tests.
 
         Give the copy to `Helix`, or use it in a `with` block to swap this agent's model for a while.
         """
+        check_model(model)
         copied = copy.copy(self)
         copied.model, copied._original = model, self
         return copied
@@ -142,8 +170,28 @@ class AgentTool(Delegate):
     agent: Agent[Any, Any] = field(repr=False)
 
 
-def _check_type(agent: str, what: str, value: object, kind: Any, *, function: bool = False) -> None:
-    if not isinstance(value, kind) and not (function and callable(value)):
+def check_model(model: object) -> None:
+    """Refuse what cannot be a model. Whether its provider exists is known only when it is first used."""
+    if isinstance(model, str):
+        provider, _, name = model.partition(":")
+        if not provider or not name.strip():
+            raise InvalidInputError(
+                f"The model {model!r} must be written 'provider:name', as in 'anthropic:claude-sonnet-4-6'."
+            )
+    elif isinstance(model, type) or not any(
+        callable(getattr(model, method, None)) for method in ("stream", "request_stream")
+    ):
+        found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise InvalidInputError(
+            "model must be a 'provider:name' string, a pydantic-ai Model or an object with a "
+            f"stream(request) method, not {found}."
+        )
+
+
+def _check_type(agent: str, what: str, value: object, kind: Any, *, or_function_of: str = "") -> None:
+    if or_function_of and callable(value):
+        check_takes_one(value, f"Agent '{agent}': {what}", or_function_of)
+    elif not isinstance(value, kind):
         raise InvalidInputError(f"Agent '{agent}': {what} cannot be a {type(value).__name__}.")
 
 
@@ -154,6 +202,10 @@ def _checked_tools(agent: str, given: Sequence[Any]) -> tuple[Tool | Toolset, ..
         if isinstance(item, Agent):
             raise InvalidInputError(f"Agent '{agent}': pass {item.name}.as_tool(), not the agent itself.")
         made = item if isinstance(item, Tool | Toolset) else tool(item)
+        if isinstance(made, FunctionTool) and made.receiver:
+            raise InvalidInputError(
+                f"Agent '{agent}': tool '{made.name}' is a method. Take it from an instance, not from its class."
+            )
         if isinstance(made, Tool):
             if made.name in names:
                 raise InvalidInputError(f"Agent '{agent}': the tool name '{made.name}' is already taken.")

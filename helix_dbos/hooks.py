@@ -9,6 +9,7 @@ from helix_dbos.errors import HelixError, InvalidInputError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
 from helix_dbos.results import PendingCall
+from helix_dbos.signatures import check_takes_one
 from helix_dbos.values.json import Json, JsonObject
 
 __all__ = [
@@ -130,5 +131,8 @@ class Hooks:
 
     def __post_init__(self) -> None:
         for hook in fields(self):
-            if (function := getattr(self, hook.name)) is not None and not callable(function):
+            if (function := getattr(self, hook.name)) is None:
+                continue
+            if not callable(function):
                 raise InvalidInputError(f"Hooks.{hook.name} must be a function, not {function!r}.")
+            check_takes_one(function, f"Hooks.{hook.name}", "the event")

@@ -3,18 +3,20 @@
 import functools
 import inspect
 import typing
-from collections import ChainMap
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Any
 
-import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
+from pydantic_core import SchemaError
+from typing_extensions import Doc
 
 from helix_dbos.context import RunContext, ToolContext
+from helix_dbos.docstrings import split_docstring
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.values.shapes import Shape
+from helix_dbos.values.shapes import Shape, why_not_json
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,12 @@ class Signature:
     description: str
     arguments: Shape
     names: tuple[str, ...]
-    context_name: str | None
+    context_names: tuple[str, ...]
 
     def keywords(self, arguments: Any, context: ToolContext) -> dict[str, Any]:
         """Turn a value that `self.arguments` loaded into the function's keyword arguments."""
         keywords = {name: getattr(arguments, f"field{index}") for index, name in enumerate(self.names)}
-        return keywords if self.context_name is None else keywords | {self.context_name: context}
+        return keywords | dict.fromkeys(self.context_names, context)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -37,62 +39,140 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def check_takes_one(function: Callable[..., Any], what: str, argument: str) -> None:
+    """Refuse a function that cannot be called with one positional argument."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Some built-in functions do not say what they take.
+    try:
+        signature.bind(None)
+    except TypeError:
+        raise InvalidInputError(f"{what} must take one argument, {argument}.") from None
+
+
+def receiver_of(function: Callable[..., Any]) -> str | None:
+    """`"self"` or `"cls"` for a function of a class body that is not yet bound, and otherwise `None`."""
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    if not inspect.isfunction(function) or not owner or owner.endswith("<locals>"):
+        return None
+    first = next(iter(inspect.signature(function).parameters), None)
+    return first if first in ("self", "cls") else None
+
+
 def read_signature(function: Callable[..., Any], name: str, local_names: Mapping[str, Any]) -> Signature:
     """Read hints and docstring. `local_names` resolves quoted hints of types defined inside a function."""
     source = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    docs = docstring_parser.parse(inspect.getdoc(source) or "")
-    notes = {note.arg_name: note.description for note in docs.params}
-    names: list[str] = []
+    code = source if inspect.isroutine(source) or inspect.isclass(source) else source.__call__
+    global_names = getattr(code, "__globals__", {})
+    parameters = _parameters(function, name)
+    docstring = inspect.getdoc(code if code.__doc__ else source) or ""
+    description, notes = split_docstring(docstring, parameters)
+    # What the app has bound, the model neither sees nor sets.
+    bound = {receiver_of(function), *(function.keywords if isinstance(function, functools.partial) else ())}
     fields: dict[str, Any] = {}
-    context_name = None
-    bound = function.keywords if isinstance(function, functools.partial) else {}
-    for parameter in inspect.signature(function).parameters.values():
+    context_names = []
+    for parameter in parameters.values():
         if parameter.name in bound:
-            continue  # The app has chosen it, so the model neither sees nor sets it.
+            continue
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise InvalidInputError(
                 f"Tool '{name}' cannot take '{parameter}': each parameter needs a keyword."
             )
-        if _is_context(parameter, ChainMap(dict(local_names), getattr(source, "__globals__", {}))):
-            context_name = parameter.name
-            continue
-        # Fields are numbered and aliased, so that a parameter may be named `json`, `copy` or `_id`.
-        note: dict[str, Any] = {"description": notes[parameter.name]} if notes.get(parameter.name) else {}
-        hint = Annotated[_hint(parameter, source, name, local_names), Field(alias=parameter.name, **note)]  # type: ignore[valid-type]
-        fields[f"field{len(names)}"] = (
-            hint,
-            ... if parameter.default is parameter.empty else parameter.default,
-        )
-        names.append(parameter.name)
+        hint = _hint(parameter, name, global_names, local_names)
+        if any(_is_context(member) for member in _members(hint)):
+            context_names.append(parameter.name)
+        else:
+            fields[parameter.name] = _field(hint, parameter.default, notes.get(parameter.name))
+    return Signature(description, _arguments(name, fields), tuple(fields), tuple(context_names))
+
+
+def _parameters(function: Callable[..., Any], name: str) -> Mapping[str, inspect.Parameter]:
     try:
-        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-    except PydanticUserError as error:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError) as error:
         raise InvalidInputError(
-            f"Tool '{name}' has a parameter that JSON cannot fill: {error.message}"
+            f"Tool '{name}' does not say what parameters it takes. Wrap it in a function of your own."
         ) from error
-    description = "\n\n".join(text for text in (docs.short_description, docs.long_description) if text)
-    return Signature(description, Shape(model, f"The input of tool '{name}'"), tuple(names), context_name)
 
 
-def _is_context(parameter: inspect.Parameter, names: Mapping[str, Any]) -> bool:
-    hint = parameter.annotation
-    if isinstance(hint, str):
-        hint = names.get(hint, hint)  # It may be an alias of the context's type.
-    if hint is parameter.empty:
-        return parameter.name == "ctx"
-    if isinstance(hint, str):
-        return hint.strip("'\"").partition("[")[0].rpartition(".")[2] in ("ToolContext", "RunContext")
-    return (typing.get_origin(hint) or hint) in (ToolContext, RunContext)
-
-
-def _hint(parameter: inspect.Parameter, source: Any, name: str, local_names: Mapping[str, Any]) -> Any:
-    if parameter.annotation is parameter.empty:
-        return Any
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+def _hint(
+    parameter: inspect.Parameter, name: str, global_names: dict[str, Any], local_names: Mapping[str, Any]
+) -> Any:
+    written = parameter.annotation
+    if written is parameter.empty:
+        return ToolContext if parameter.name == "ctx" else Any
+    if isinstance(written, str):
+        # The context's type, or its state's, may be imported for type checkers only.
+        head = written.strip("'\"").partition("[")[0].partition("|")[0].strip()
+        if head.rpartition(".")[2] in ("ToolContext", "RunContext"):
+            return ToolContext
+    holder = SimpleNamespace(__annotations__={"hint": written})
     try:
-        hints = typing.get_type_hints(holder, getattr(source, "__globals__", {}), dict(local_names), True)
-    except NameError as error:
+        hint = typing.get_type_hints(holder, global_names, dict(local_names), include_extras=True)["hint"]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
         raise InvalidInputError(
             f"Tool '{name}': the type of '{parameter.name}' is unknown: {error}"
         ) from error
-    return hints["hint"]
+    # pydantic ignores a default or an alias that a `type` statement holds.
+    value = getattr(hint, "__value__", None) if typing.get_origin(hint) is None else None
+    return value if typing.get_origin(value) is Annotated or _is_context(value) else hint
+
+
+def _members(hint: Any) -> list[Any]:
+    """A hint, and what it holds under `Annotated` and `| None`."""
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    is_optional = origin in (typing.Union, UnionType) and len(inner) == 2 and type(None) in inner
+    if origin is Annotated:
+        return [hint, *_members(inner[0])]
+    return [member for each in inner for member in _members(each)] if is_optional else [hint]
+
+
+def _is_context(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in (ToolContext, RunContext)
+
+
+def _field(hint: Any, default: Any, note: str | None) -> Any:
+    """A field for `create_model`. The docstring describes it, or else its `Field`, or else its annotation."""
+    remarks = [
+        remark.documentation if isinstance(remark, Doc) else remark
+        for member in _members(hint)
+        for remark in getattr(member, "__metadata__", ())
+        if isinstance(remark, str | Doc)
+    ]
+    is_described = any(getattr(each, "description", None) for each in getattr(hint, "__metadata__", ()))
+    if description := note or (remarks[-1] if remarks and not is_described else None):
+        hint = Annotated[hint, Field(description=description)]
+    return hint if default is inspect.Parameter.empty else (hint, default)
+
+
+def _arguments(name: str, fields: Mapping[str, Any]) -> Shape:
+    try:
+        model = _model(name, fields)
+    except (PydanticUserError, SchemaError, TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"Tool '{name}': a model cannot fill in {_unfillable(name, fields)}. {why_not_json(error)} "
+            "Pass a live object through ctx.deps."
+        ) from error
+    shown = Counter(str(field.validation_alias) for field in model.model_fields.values())
+    if repeated := [alias for alias, count in shown.items() if count > 1]:
+        raise InvalidInputError(f"Tool '{name}' has two parameters that are both called '{repeated[0]}'.")
+    return Shape(model, f"The input of tool '{name}'")
+
+
+def _model(name: str, fields: Mapping[str, Any]) -> Any:
+    # Fields are numbered and aliased, so that a parameter may be named `json`, `copy` or `_id`.
+    names = {f"field{index}": parameter for index, parameter in enumerate(fields)}
+    config = ConfigDict(extra="forbid", alias_generator=names.__getitem__)
+    model = create_model(name, __config__=config, **{key: fields[names[key]] for key in names})
+    model.model_json_schema()  # Some types, such as a function, can be checked but not described.
+    return model
+
+
+def _unfillable(name: str, fields: Mapping[str, Any]) -> str:
+    for parameter, field in fields.items():
+        try:
+            _model(name, {parameter: field})
+        except Exception:
+            return f"'{parameter}'"
+    return "its parameters"

@@ -1,21 +1,32 @@
 """The things that a model can call."""
 
+import inspect
 import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from dataclasses import dataclass, field, replace
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack, overload
+
+from typing_extensions import ParamSpec, TypeVar
 
 from helix_dbos.context import CallContext, ToolContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_seconds
-from helix_dbos.signatures import is_async, read_signature
+from helix_dbos.signatures import check_takes_one, is_async, read_signature, receiver_of
+from helix_dbos.tool_types import NamesState
 from helix_dbos.values.json import JsonObject
 from helix_dbos.values.shapes import Shape
 
 FINISH = "__finish__"
 RequiresApproval: TypeAlias = bool | Callable[[CallContext], bool | Awaitable[bool]]
+
+Function = TypeVar("Function", covariant=True, default=Callable[..., Any])
+_Given = TypeVar("_Given", bound=Callable[..., Any])
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
+_State = TypeVar("_State")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -47,6 +58,13 @@ class Tool:
         check_seconds(self.approval_timeout, f"The approval_timeout of tool '{self.name}'")
         if not isinstance(self.requires_approval, bool) and not callable(self.requires_approval):
             raise InvalidInputError(f"Tool '{self.name}': requires_approval must be a bool or a function.")
+        if callable(self.requires_approval):
+            check_takes_one(self.requires_approval, f"Tool '{self.name}': requires_approval", "the call")
+        for option in ("idempotent", "transactional", "sequential", "finishes"):
+            if getattr(self, option) not in (True, False, None):
+                raise InvalidInputError(f"Tool '{self.name}': {option} must be True or False.")
+        if not isinstance(self.description, str | None):
+            raise InvalidInputError(f"Tool '{self.name}': description must be text.")
         if self.arguments.schema.get("type") != "object":
             raise InvalidInputError(f"The input of tool '{self.name}' must be an object, such as a model.")
 
@@ -55,12 +73,20 @@ class Tool:
         """The JSON Schema that the model is shown."""
         return {key: value for key, value in self.arguments.schema.items() if key != "title"}
 
+    if TYPE_CHECKING:
+
+        def _state(self) -> Any: ...
+        @property
+        def _takes_state(self: NamesState[_State]) -> Callable[[_State], None]: ...
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FunctionTool(Tool):
+class FunctionTool(Tool, Generic[Function]):
     """A tool that runs in this process. Calling it calls its function, which suits unit tests."""
 
     function: Callable[..., Any] = field(repr=False)
+    receiver: str | None = field(default=None, repr=False)
+    """`"self"` or `"cls"` while the function is a method that is not bound."""
     keywords: Callable[[Any, ToolContext], dict[str, Any]] = field(repr=False)
     """Turns the loaded arguments and the context into the function's keyword arguments."""
 
@@ -69,8 +95,40 @@ class FunctionTool(Tool):
         if self.transactional and not is_async(self.function):
             raise InvalidInputError(f"Tool '{self.name}' is transactional, so it must be an async function.")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+    def __call__(
+        self: "FunctionTool[Callable[_Params, _Result]]", /, *args: _Params.args, **kwargs: _Params.kwargs
+    ) -> _Result:
+        result: _Result = self.function(*args, **kwargs)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> "FunctionTool": ...
+    @overload
+    def __get__(
+        self: "FunctionTool[Callable[Concatenate[Any, _Params], _Result]]", instance: object, owner: type, /
+    ) -> "FunctionTool[Callable[_Params, _Result]]": ...
+    @overload
+    def __get__(
+        self: "FunctionTool[Callable[[], Any]]", instance: object, owner: type, /
+    ) -> "FunctionTool": ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> "FunctionTool[Any]":
+        """Bind a method's tool to the instance, or the class, that it is read from."""
+        target = owner if self.receiver == "cls" else instance
+        return self if self.receiver is None or target is None else self.bound_to(target)
+
+    def bound_to(self, target: object) -> Self:
+        """A copy of a method's tool that passes `target` as the method's first argument."""
+        return replace(self, function=MethodType(self.function, target), receiver=None)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def _state(self: "FunctionTool[Callable[Concatenate[object, ...], Any]]") -> Any: ...
+        @overload
+        def _state(self: "FunctionTool[Callable[Concatenate[ToolContext[_State], ...], Any]]") -> _State: ...
+        @overload
+        def _state(self) -> Any: ...
+        def _state(self) -> Any: ...
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -131,13 +189,11 @@ class ToolOptions(TypedDict, total=False):
 
 
 @overload
-def tool(function: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> FunctionTool: ...
+def tool(function: _Given, /, **options: Unpack[ToolOptions]) -> FunctionTool[_Given]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
-def tool(
-    function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
-) -> FunctionTool | Callable[[Callable[..., Any]], FunctionTool]:
-    """Make a sync or async function a tool. Its schema comes from its hints and docstring.
+def tool(**options: Unpack[ToolOptions]) -> Callable[[_Given], FunctionTool[_Given]]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a sync or async function or method a tool. Its schema comes from its hints and docstring.
 
     Args:
         name: Replaces the function's name.
@@ -158,16 +214,35 @@ def tool(
     return _function_tool(function, options, local_names)
 
 
-def _function_tool(
-    function: Callable[..., Any], options: ToolOptions, local_names: Mapping[str, Any]
-) -> FunctionTool:
+def _function_tool(function: Any, options: ToolOptions, local_names: Mapping[str, Any]) -> FunctionTool:
+    if isinstance(function, staticmethod | classmethod):
+        function = function.__func__
+    if isinstance(function, MethodType) and isinstance(function.__func__, FunctionTool):
+        function = function.__func__.bound_to(function.__self__)  # From Python 3.13, @classmethod gives this.
+    if isinstance(function, FunctionTool):
+        return replace(function, **options)
     if not callable(function):
-        raise InvalidInputError(f"A tool must be a function, not {function!r}.")
-    name = options.get("name", getattr(function, "__name__", ""))
+        hint = " To name a tool, write tool(name=...)." if isinstance(function, str) else ""
+        raise InvalidInputError(f"A tool must be a function, not {function!r}.{hint}")
+    name = options.get("name", getattr(function, "__name__", "<lambda>"))
+    if name == "<lambda>":
+        raise InvalidInputError(
+            "A lambda, a partial or a callable object has no name. Give it one: tool(function, name=...)."
+        )
+    check_name(name, "A tool's name")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidInputError(
+            f"Tool '{name}' yields, so its body would never run. Return the result, and report progress "
+            "with ctx.emit()."
+        )
     signature = read_signature(function, name, local_names)
     settings: dict[str, Any] = {"name": name, "description": signature.description, **options}
     return FunctionTool(
-        function=function, arguments=signature.arguments, keywords=signature.keywords, **settings
+        function=function,
+        receiver=receiver_of(function),
+        arguments=signature.arguments,
+        keywords=signature.keywords,
+        **settings,
     )
 
 

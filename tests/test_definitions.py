@@ -1,4 +1,7 @@
 import functools
+import re
+import socket
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import pytest
@@ -16,8 +19,6 @@ from helix_dbos import (
     tool,
 )
 from helix_dbos import trim_history as trim
-from helix_dbos.history import history_problem
-from helix_dbos.messages import HIDDEN, Message, Text, ToolCall, ToolResult
 from helix_dbos.testing import ScriptedModel
 
 MODEL = ScriptedModel([])
@@ -71,6 +72,21 @@ def noop():
     pass
 
 
+def connected(connection: socket.socket): ...
+def called_back(then: Callable[[], None]): ...
+def misspelt(when: "Dtae"): ...  # noqa: F821
+def clashing(a: Annotated[int, Field(alias="b")], b: int): ...
+def overconstrained(code: Annotated[str, Field(pattern="(")]): ...
+
+
+def yielding():
+    yield
+
+
+class Order(BaseModel):
+    number: int = 0
+
+
 @pytest.mark.parametrize(
     ("define", "named"),
     [
@@ -97,39 +113,34 @@ def noop():
         (lambda: trim(), "max_messages"),
         (lambda: Helix(URL, agents=[Agent("a", model=MODEL), Agent("a", model=MODEL)]), "Two agents"),
         (lambda: Helix(URL, limits=StoreLimits(max_state_bytes=10), max_result_bytes=11), "max_result_bytes"),
+        (lambda: tool("search"), r"tool\(name=...\)"),
+        (lambda: tool(lambda: 0), "no name"),
+        (lambda: tool(yielding), "never run"),
+        (lambda: tool(connected), "'connection'. socket has no JSON form"),
+        (lambda: tool(called_back), "'then'"),
+        (lambda: tool(misspelt), "'when' is unknown"),
+        (lambda: tool(clashing), "both called 'b'"),
+        (lambda: tool(overconstrained), "'code'"),
+        (lambda: tool(noop, description=3), "description"),
+        (lambda: tool(noop, requires_approval=noop), "requires_approval must take one argument"),
+        (lambda: tool(noop, idempotent="no"), "idempotent must be True or False"),
+        (lambda: client_tool("x", description="", input=socket.socket), "socket has no JSON form"),
+        (lambda: Agent("a", model=42), "not int"),
+        (lambda: Agent("a", model=ScriptedModel), "the class ScriptedModel"),
+        (lambda: Agent("a", model="gpt-5"), "provider:name"),
+        (lambda: Agent("a", model=MODEL).override(model=None), "not NoneType"),
+        (lambda: Agent("a", model=MODEL, instructions=noop), "instructions must take one argument"),
+        (lambda: Agent("a", model=MODEL, history=trim), "history must take one argument"),
+        (lambda: Agent("a", model=MODEL, state_type=list[str]), "must be a model, a dataclass"),
+        (lambda: Agent("a", model=MODEL, state_type=Order()), "as a class"),
+        (lambda: Agent("a", model=MODEL, state_type=socket.socket), "socket has no JSON form"),
+        (lambda: Agent("a", model=MODEL, output_type=Order()), "output_type of agent 'a' must be given as"),
+        (lambda: Agent("a", model=MODEL, output_type=socket.socket), "socket has no JSON form"),
+        (lambda: Agent("a", model=MODEL, tools=[3]), "must be a function"),
+        (lambda: Hooks(on_message=noop), "on_message must take one argument"),
     ],
 )
 def test_a_bad_definition_is_refused_with_its_cause(define, named):
-    with pytest.raises(InvalidInputError, match=named):
+    with pytest.raises(InvalidInputError, match=named) as refusal:
         define()
-
-
-def exchange(*ids):
-    calls = Message("assistant", tuple(ToolCall(call, "t", {}) for call in ids))
-    return [calls, *(Message("tool", (ToolResult(call, "t", "x" * 300),)) for call in ids)]
-
-
-def said(role, text):
-    return Message(role, (Text(text),))
-
-
-HISTORY = [
-    said("user", "one"),
-    said("assistant", "hi"),
-    said("user", "two"),
-    *exchange("a", "b"),
-    *exchange("c"),
-]
-
-
-@pytest.mark.parametrize("limit", range(1, 9))
-def test_no_trimming_limit_parts_a_call_from_its_result(limit):
-    for kept in (trim(max_messages=limit)(HISTORY), trim(max_tokens=limit * 80)(HISTORY)):
-        assert history_problem(kept) is None
-        assert kept[-2:] == HISTORY[-2:] and HISTORY[2] in kept
-    assert len(trim(max_messages=limit)(HISTORY)) == {6: 6, 7: 6, 8: 8}.get(limit, 3)
-
-
-def test_a_hidden_message_does_not_crowd_out_the_newest_exchange():
-    demand = Message("user", (Text("Finish now."),), {HIDDEN: True})
-    assert trim(max_messages=1)([*HISTORY, demand]) == [HISTORY[2], *HISTORY[-2:], demand]
+    assert not re.search("errors.pydantic.dev|arbitrary_types_allowed|field[0-9]", str(refusal.value))

@@ -1,18 +1,22 @@
 """One way to describe, check and convert JSON, whether it was declared as a type or as a JSON Schema."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from helix_dbos.errors import InvalidInputError, describe
-from helix_dbos.values.json import Json, JsonObject, dumps, explain, to_json_value
+from helix_dbos.values.json import Json, JsonObject, dumps, explain, loads, to_json_value
 
 _TWO_EDGED = frozenset({"not", "oneOf", "if", "contains"})
 """The keywords that can refuse a value because a part of their schema accepted it."""
+_MOST_ENCODINGS = 4
+"""How deep JSON text may lie within JSON text."""
 
 
 class _Untitled(GenerateJsonSchema):
@@ -28,10 +32,12 @@ class Shape:
     def __init__(self, declared: Any, what: str) -> None:
         self.declared = declared
         self.what = what
+        if isinstance(declared, BaseModel) or is_dataclass(type(declared)):
+            raise InvalidInputError(f"{what} must be given as a class, not as an instance of one.")
         try:
             self._adapter = None if isinstance(declared, dict) else TypeAdapter[Any](declared)
         except (PydanticUserError, TypeError, NameError) as error:
-            raise InvalidInputError(f"{what} is not a type that pydantic can handle: {error}") from error
+            raise InvalidInputError(f"{what} cannot be stored as JSON. {why_not_json(error)}") from error
 
     @cached_property
     def schema(self) -> JsonObject:
@@ -41,7 +47,7 @@ class Shape:
         try:
             schema = self._adapter.json_schema(schema_generator=_Untitled)
         except PydanticUserError as error:
-            raise InvalidInputError(f"{self.what} has no JSON Schema: {error.message}") from error
+            raise InvalidInputError(f"{self.what} has no JSON Schema. {why_not_json(error)}") from error
         if "$ref" in schema:  # A recursive model. Providers want the object itself at the top.
             schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
         return schema
@@ -61,6 +67,26 @@ class Shape:
     def load(self, value: Json) -> Any:
         """Check JSON that follows the schema, and return it as a fresh Python value. Errors name each field."""
         return self._validate(value)
+
+    def decoded(self, value: Json) -> Json:
+        """Decode the parts that a model wrote as JSON text, if the value fits only then. Never raises."""
+        if not _holds_json_text(value) or self._fits(value):
+            return value
+        with suppress(InvalidInputError):
+            attempt = value
+            for _ in range(_MOST_ENCODINGS):
+                paths = set(_mistyped_texts(self._problems(attempt, list)))
+                attempt = to_json_value(_decoded_at(attempt, paths, ()), self.what)
+                if self._fits(attempt):
+                    return attempt
+        return value
+
+    def _fits(self, value: Json) -> bool:
+        try:
+            self.load(value)
+        except InvalidInputError:
+            return False
+        return True
 
     def dump(self, value: object, name: str) -> Json:
         """The inverse of `load`. `name` is the root of the path that an error gives."""
@@ -86,24 +112,73 @@ class Shape:
             raise InvalidInputError(f"{self.what} is not valid: {describe(error)}") from error
 
     def _check_schema(self, value: Json) -> None:
-        from jsonschema import Draft202012Validator, exceptions, validators
+        from jsonschema.exceptions import best_match
+
+        if (problem := self._problems(value, best_match)) is not None:
+            where = ".".join(map(str, problem.absolute_path)) or "value"
+            raise InvalidInputError(f"{self.what} is not valid: {where}: {problem.message[:300]}")
+
+    def _problems(self, value: Json, collect: Callable[[Iterator[Any]], Any]) -> Any:
+        """What `collect` makes of the ways in which a value breaks the JSON Schema."""
+        from jsonschema import Draft202012Validator, validators
         from referencing import Registry
 
         def check(kind: Any) -> Any:
             # An empty registry keeps a `$ref` from ever being fetched.
-            return exceptions.best_match(kind(self.declared, registry=Registry()).iter_errors(value))
+            return collect(kind(self.schema, registry=Registry()).iter_errors(value))
 
         try:
-            kind = validators.validator_for(self.declared, Draft202012Validator)
+            kind = validators.validator_for(self.schema, Draft202012Validator)
             try:
-                problem = check(kind)
+                return check(kind)
             except re.error:
-                problem = check(_sparing_foreign_patterns(kind))
+                return check(_sparing_foreign_patterns(kind))
         except Exception as error:
             raise InvalidInputError(f"{self.what} has an unusable schema: {describe(error)}") from error
-        if problem is not None:
-            where = ".".join(map(str, problem.absolute_path)) or "value"
-            raise InvalidInputError(f"{self.what} is not valid: {where}: {problem.message[:300]}")
+
+
+def why_not_json(error: Exception) -> str:
+    """Say why pydantic refused a type. Its own advice is for the author of a model, and would mislead here."""
+    said = str(error).partition("\n")[0]
+    match getattr(error, "code", None):
+        case "schema-for-unknown-type" | "invalid-for-json-schema":
+            named = re.search(r"<class '(?:[^']*\.)?(\w+)'>", said)
+            return (
+                f"{named[1] if named else 'Its type'} has no JSON form. Use text, numbers, lists, dicts, "
+                "enums, dataclasses or pydantic models."
+            )
+        case "typed-dict-version":
+            return "Before Python 3.12, import TypedDict from typing_extensions."
+    return said.rstrip(".") + "."
+
+
+def _holds_json_text(value: Json) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_json_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and _decode(value) is not value
+
+
+def _decode(text: str) -> Json:
+    try:
+        return loads(text)
+    except ValueError:
+        return text
+
+
+def _mistyped_texts(problems: Iterable[Any]) -> Iterator[tuple[str | int, ...]]:
+    """The paths at which there is text, and the schema or one of its alternatives wants something else."""
+    for problem in problems:
+        if problem.validator == "type" and isinstance(problem.instance, str):
+            yield tuple(problem.absolute_path)
+        yield from _mistyped_texts(problem.context)
+
+
+def _decoded_at(value: Json, paths: set[tuple[str | int, ...]], path: tuple[str | int, ...]) -> Json:
+    if isinstance(value, dict):
+        return {key: _decoded_at(item, paths, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_decoded_at(item, paths, (*path, index)) for index, item in enumerate(value)]
+    return _decode(value) if path in paths else value
 
 
 def _sparing_foreign_patterns(kind: Any) -> Any:

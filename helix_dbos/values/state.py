@@ -1,6 +1,6 @@
 """An agent's state as its code sees it, and the writes that the code made."""
 
-from typing import Any
+from typing import Any, get_origin
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.values.json import JsonObject
@@ -8,6 +8,17 @@ from helix_dbos.values.patches import Patch, apply_beneath, diff, overlay
 from helix_dbos.values.shapes import Shape
 
 _UNREAD: Any = object()
+
+
+def state_shape(state_type: Any, what: str) -> Shape:
+    """The shape of a `state_type`. Refuses a type whose values are not JSON objects."""
+    if (get_origin(state_type) or state_type) in (bool, int, float, str, bytes, list, tuple, set, frozenset):
+        raise _not_an_object(what)
+    return Shape(state_type or dict[str, Any], what)
+
+
+def _not_an_object(what: str) -> InvalidInputError:
+    return InvalidInputError(f"{what} must be a model, a dataclass, a TypedDict or a dict.")
 
 
 def load(shape: Shape, stored: JsonObject) -> Any:
@@ -43,7 +54,7 @@ def with_keys(shape: Shape, stored: JsonObject, given: JsonObject) -> JsonObject
 def _stored_form(shape: Shape, value: object) -> JsonObject:
     known = shape.store(value, "state")
     if not isinstance(known, dict):
-        raise InvalidInputError(f"{shape.what} must be a model, a dataclass, a TypedDict or a dict.")
+        raise _not_an_object(shape.what)
     return known
 
 
