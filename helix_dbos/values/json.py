@@ -5,7 +5,7 @@ import math
 import re
 import sys
 import unicodedata
-from collections.abc import AsyncIterator, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import AsyncIterator, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
@@ -124,9 +124,15 @@ def _as_builtin(item: Any) -> Any:
         plain = (item.astype(str) if item.dtype.kind in "Mm" else item).tolist()  # Times, not tick counts.
         return item if type(plain) is type(item) else plain
     if _is_instance(item, "sqlalchemy", "Row"):
-        columns = dict(zip(item._fields, item, strict=False))
-        return columns if len(columns) == len(item) else list(item)  # Two columns may share a name.
+        return _row(item._fields, list(item))
+    if _is_instance(item, "asyncpg", "Record") or _is_instance(item, "sqlite3", "Row"):
+        return _row(item.keys(), list(item))
     return list(item) if isinstance(item, KeysView | ValuesView | ItemsView) else item
+
+
+def _row(names: Iterable[str], values: list[Any]) -> Any:
+    columns = dict(zip(names, values, strict=False))
+    return columns if len(columns) == len(values) else values  # Two columns may share a name.
 
 
 def _is_instance(item: object, module: str, name: str) -> bool:

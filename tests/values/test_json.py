@@ -4,11 +4,14 @@ import io
 import itertools
 import math
 import pickle
+import sqlite3
+from contextlib import closing
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Annotated
 from uuid import UUID
 
+import asyncpg
 import pytest
 from pydantic import BaseModel, ConfigDict, PlainSerializer, TypeAdapter
 from sqlalchemy import NullPool, create_engine, text
@@ -98,6 +101,16 @@ def test_a_sqlalchemy_row_is_stored_as_its_mapping(url):
         [twins] = connection.execute(text("SELECT 1 AS id, 2 AS id"))
     mapping = {"id": 7, "price": "1.10", "day": "2030-01-02"}
     assert to_json_value([row, row._mapping, twins], "result", shown=True) == [mapping, mapping, [1, 2]]
+
+
+async def test_the_rows_of_other_drivers_are_stored_as_mappings_too(url):
+    postgres = await asyncpg.connect(url)
+    rows = await postgres.fetch("SELECT 7 AS id")
+    await postgres.close()
+    with closing(sqlite3.connect(":memory:")) as sqlite:
+        sqlite.row_factory = sqlite3.Row
+        rows += sqlite.execute("SELECT 8 AS id")
+    assert to_json_value(rows, "result", shown=True) == [{"id": 7}, {"id": 8}]
 
 
 def test_a_dicts_keys_and_values_are_stored_as_lists():
