@@ -40,7 +40,7 @@ def our_migrations() -> tuple[Path, ...]:
     for folder in (package / "migrations", package.parent / "migrations"):
         if files := sorted(folder.glob("[0-9][0-9][0-9][0-9]_*.sql")):
             return tuple(files)
-    raise SetupError("This installation has no migration files. Reinstall helix-dbos.")
+    raise SetupError("This installation has no migration files. Install it again from its source.")
 
 
 def dbos_migrations(schema: str) -> list[str]:
