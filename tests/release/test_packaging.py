@@ -2,32 +2,20 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.cli.commands import ROOT, environment
+from tests.release.first_release import pip, run
 from tests.support.programs import require
 
 PACKAGED = ["helix_dbos", "migrations", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
-OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
 AGENT = """
 import helix_dbos
 from helix_dbos.testing import Reply, ScriptedModel
 
 agent = helix_dbos.Agent("installed", model=ScriptedModel([Reply(helix_dbos.__file__)]))
 """
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def pip(*arguments):
-    run(sys.executable, "-m", "pip", *arguments, *OFFLINE)
 
 
 def as_wheel(source):
