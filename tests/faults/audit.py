@@ -139,7 +139,7 @@ def _stream(promises, snapshot, own, chunks):
         yield "its sequences have a gap or a repeat"
     if promises.heard != chunks[: len(promises.heard)]:
         yield "a live reader got other chunks than a late one"
-    kept = surviving(chunks)
+    kept = [chunk for chunk in surviving(chunks) if not chunk.parent_tool_call_id]
     streamed, stored = _as_streamed(kept), _as_stored(own)
     if streamed != stored:
         yield f"only the stream has {list(streamed - stored)}; only the history has {list(stored - streamed)}"
@@ -162,7 +162,7 @@ def _as_streamed(chunks):
             case "tool_start":
                 facts[replies, "call", chunk.tool_call_id, chunk.tool_name] += 1
             case "tool_end":
-                facts[replies, "result", chunk.tool_call_id, chunk.error or chunk.result] += 1
+                facts[replies, "result", chunk.tool_call_id, repr(chunk.error or chunk.result)] += 1
     return facts + Counter([("loose text", text)] if text else [])
 
 
@@ -175,7 +175,6 @@ def _as_stored(messages):
             facts.update((replies, "call", call.tool_call_id, call.tool_name) for call in message.calls)
         elif message.role == "tool":
             part = message.tool_result
-            facts[
-                replies, "result", part.tool_call_id, part.result["error"] if part.failed else part.result
-            ] += 1
+            result = part.result["error"] if part.failed else part.result
+            facts[replies, "result", part.tool_call_id, repr(result)] += 1
     return facts

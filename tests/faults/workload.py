@@ -33,7 +33,7 @@ class Seen(BaseModel):
     calls: list[str] = []
 
 
-async def _work(ctx, name):
+async def work(ctx, name):
     facts = {"session": ctx.session_id, "call": ctx.tool_call_id}
     ledger().append("ran", tool=name, key=ctx.idempotency_key, **facts)
     if name in TRANSACTIONAL:
@@ -48,7 +48,7 @@ async def _work(ctx, name):
 def _tool(name, **options):
     async def function(ctx: ToolContext[Seen]) -> str:
         """Do some work."""
-        return await _work(ctx, name)
+        return await work(ctx, name)
 
     function.__name__ = name
     return tool(**options)(function)

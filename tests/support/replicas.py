@@ -17,6 +17,7 @@ from tests.support.waiting import PATIENCE, eventually, eventually_sync
 
 LEDGER_VARIABLE = "HELIX_TEST_LEDGER"
 QUICK_FAILOVER = {"failover_after": 1.0, "drain_timeout": 1.0}
+_CHECKOUT = Path(__file__).parents[2]
 
 
 class Ledger:
@@ -63,11 +64,13 @@ def die():
 
 
 class _ForkServer:
-    def __init__(self):
+    def __init__(self, site):
         self._lock = threading.Lock()
+        path = os.pathsep.join(str(folder) for folder in (site, _CHECKOUT) if folder)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.fork_server"],
-            cwd=Path(__file__).parents[2],
+            [sys.executable, "-P", "-m", "tests.support.fork_server"],
+            cwd=_CHECKOUT,
+            env=os.environ | {"PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -87,13 +90,14 @@ _fork_server = functools.cache(_ForkServer)
 class Replica:
     """One worker process. `kill`, `freeze`, `thaw` and `terminate` only signal, and suit any thread."""
 
-    def __init__(self, folder, builder, url, options, env):
+    def __init__(self, folder, builder, url, options, env, site):
         folder.mkdir(parents=True)
         self._log, self._opened = folder / "log", folder / "opened"
         self._log.touch()
         self._lock = threading.RLock()
         self._code = None
-        self.pid = _fork_server().ask(
+        self._server = _fork_server(site)
+        self.pid = self._server.ask(
             builder=builder, url=url, options=options, env=env, log=str(self._log), opened=str(self._opened)
         )
 
@@ -107,7 +111,7 @@ class Replica:
         """`None` while it lives; minus the signal, if one ended it."""
         with self._lock:
             if self._code is None:
-                self._code = _fork_server().ask(poll=self.pid)
+                self._code = self._server.ask(poll=self.pid)
             return self._code
 
     @property
@@ -167,11 +171,15 @@ class Replicas:
         self.ledger = Ledger(self._folder / "ledger")
         self.started = []
 
-    def spawn(self, builder, url, *, env=None, **options):
-        """Start a replica without waiting for it. `env` is added to this process's environment."""
+    def spawn(self, builder, url, *, env=None, site=None, **options):
+        """Start a replica without waiting for it. `env` is added to this process's environment.
+
+        `site` is a folder with another release installed in it, to run in place of this one.
+        """
         name = builder if isinstance(builder, str) else f"{builder.__module__}:{builder.__qualname__}"
         env = {**os.environ, LEDGER_VARIABLE: str(self.ledger.path), **(env or {})}
-        self.started.append(Replica(self._folder / f"replica-{len(self.started)}", name, url, options, env))
+        folder = self._folder / f"replica-{len(self.started)}"
+        self.started.append(Replica(folder, name, url, options, env, site))
         return self.started[-1]
 
     async def start(self, builder, url, *, env=None, **options):
