@@ -33,6 +33,8 @@ class ModelRequest:
     settings: Mapping[str, Any] = field(default_factory=dict)
     force_tool: str | None = None
     output_schema: JsonObject | None = None
+    omitted_replies: int = 0
+    """How many of the session's assistant messages were left out of `messages`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,7 @@ Script: TypeAlias = (
 class ScriptedModel:
     """A model whose replies come from a list, or from a function of the messages.
 
-    A list is indexed by the number of assistant messages in the request, so one script serves any
+    A list is indexed by the number of assistant messages in the session, so one script serves any
     number of sessions and processes. A function may be sync or async, and may raise. It may also be
     an async generator of text deltas and then a `Reply`; ending without one cuts the stream.
 
@@ -85,7 +85,7 @@ class ScriptedModel:
         self._requests.append(replace(request, messages=messages))
         if self._strict and (problem := history_problem(messages)):
             raise ProviderError(f"A provider would refuse this history: {problem}.", code="provider_rejected")
-        position = sum(message.role == "assistant" for message in messages)
+        position = request.omitted_replies + sum(message.role == "assistant" for message in messages)
         streamed = ""
         async with aclosing(self._play(messages, position)) as items:
             async for item in items:

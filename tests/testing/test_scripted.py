@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from helix_dbos import Agent, tool, trim_history
 from helix_dbos.errors import InvalidInputError, ProviderError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Reasoning, Text, ToolCall
@@ -18,6 +19,21 @@ async def test_list_script_follows_the_history_and_not_the_number_of_requests():
     second = await ask(model, user("Hi"), stored(first), result("call_0_0", "Sun"))
     assert first.parts == again.parts == [ToolCall("call_0_0", "weather", {})]
     assert second.parts == [ToolCall("call_1_0", "weather", {})]
+
+
+@pytest.mark.parametrize("limit", [1, 5])
+async def test_list_script_plays_through_a_trimmed_history(serve, limit):
+    played = []
+    script = [
+        *(Reply(calls=[Call("note", {"number": n})]) for n in range(5)),
+        Reply("Done."),
+        Reply("Again."),
+    ]
+    note = tool(lambda number: played.append(number), name="note")
+    agent = Agent("a", model=ScriptedModel(script), tools=[note], history=trim_history(max_messages=limit))
+    helix = await serve(agent)
+    texts = [(await helix.run(agent, "go", session_id="s")).text for _ in range(2)]
+    assert (played, texts) == ([0, 1, 2, 3, 4], ["Done.", "Again."])
 
 
 async def test_running_past_the_script_is_not_retryable():

@@ -26,4 +26,9 @@ async def _with_chosen_messages(scope: Scope, choose: History, request: ModelReq
         raise HistoryIncompleteError(
             f"No provider would take the history that agent '{agent}' chose: {problem}."
         )
-    return replace(request, messages=chosen)
+    omitted = max(_replies(request.messages) - _replies(chosen), 0)
+    return replace(request, messages=chosen, omitted_replies=request.omitted_replies + omitted)
+
+
+def _replies(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
