@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from helix_dbos.errors import CommitOutcomeUnknownError, TransportError
+from helix_dbos.runtime.exits import containing_exits
 from helix_dbos.signatures import is_async
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function: on the loop if it is async, otherwise on a thread."""
     result = function(*args, **kwargs) if is_async(function) else await in_thread(function, *args, **kwargs)
-    return await result if inspect.isawaitable(result) else result
+    return await containing_exits(result) if inspect.isawaitable(result) else result
 
 
 def must_propagate(error: BaseException) -> bool:
