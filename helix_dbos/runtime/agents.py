@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from helix_dbos.agent import Agent
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import ModelCapabilities
-from helix_dbos.messages import ToolCall
+from helix_dbos.messages import Message, ToolCall
 from helix_dbos.models import Model, ToolSpec
 from helix_dbos.models.resolve import resolve_model
 from helix_dbos.results import RunResult
@@ -43,6 +43,19 @@ class Toolbox:
                     "give mcp_tools() a prefix, or leave the tool out with include."
                 )
         return Toolbox(by_name, [ToolSpec(tool.name, tool.description, tool.parameters) for tool in tools])
+
+    def decoded(self, reply: Message) -> Message:
+        """A reply in which arguments that were sent as JSON text are decoded, where their tool needs that.
+
+        It is done before the reply is stored, so that hooks and approvers see what the tool will get.
+        """
+        parts = [
+            replace(part, arguments=tool.arguments.decoded(part.arguments))
+            if isinstance(part, ToolCall) and (tool := self.by_name.get(part.tool_name))
+            else part
+            for part in reply.parts
+        ]
+        return replace(reply, parts=tuple(parts))
 
 
 class LoadedAgent:

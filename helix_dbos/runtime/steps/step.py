@@ -78,7 +78,7 @@ async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> 
         await stage()
     if overrun := scope.overrun(Usage(requests=1)):
         raise overrun
-    reply = await ask_model(scope, toolbox, demand)
+    reply = toolbox.decoded(await ask_model(scope, toolbox, demand))
 
     overrun = scope.overrun(Usage.from_json(reply.metadata["usage"]))
     may_start = stages.calls_may_start_with_reply and not overrun and not scope.winding_down.is_set()
@@ -120,7 +120,8 @@ async def _commit_results(scope: Scope) -> None:
         raise RunFailure(error, drop_writes=True) from error
     for path in conflicts:
         scope.log.warning(
-            "Parallel calls set state%s differently; the later call wins.", path.replace("/", ".")
+            "Parallel calls both set state%s; the later call wins. If each write counts, make the tool sequential.",
+            path.replace("/", "."),
         )
     await scope.after_commit(commit)
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import NullPool, text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
-from helix_dbos import Agent, ToolContext, tool
+from helix_dbos import Agent, Hooks, ToolContext, tool
 from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, tool_rows
@@ -155,6 +155,50 @@ async def test_a_timeout_an_exit_and_a_stray_cancellation_are_failed_rows(serve)
     assert (await helix.run(agent, "go", session_id="s")).text == "done"
     causes = ["timed out after 0.05", "timed out", "CancelledError", "SystemExit: 3", "StopIteration"]
     assert all(cause in row.text for cause, row in zip(causes, await tool_rows(helix, "s"), strict=True))
+
+
+async def test_a_task_groups_failure_is_told_by_its_cause(serve):
+    async def close():
+        raise ValueError("order 7 is closed")
+
+    async def close_all():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(close())
+
+    helix = await serve(agent := agent_calling("close_all", tools=[close_all]))
+    await helix.run(agent, "go", session_id="s")
+    assert (await tool_rows(helix, "s"))[0].tool_result.result == {"error": "ValueError: order 7 is closed"}
+
+
+async def test_two_parallel_increments_add_one_and_warn(serve, caplog):
+    def count(ctx: ToolContext):
+        ctx.state["n"] += 1
+
+    helix = await serve(agent := agent_calling("count", "count", tools=[count]))
+    assert (await helix.run(agent, "go", state={"n": 0})).state == {"n": 1}
+    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert "state.n;" in warning and "sequential" in warning
+
+
+async def test_a_list_sent_as_json_text_is_decoded_for_the_approver_the_hook_and_the_tool(serve):
+    @tool(requires_approval=True)
+    def label(labels: list[str], note: str):
+        return {"labels": labels, "note": note}
+
+    seen, meant = [], {"labels": ["red", "new"], "note": "[1]"}
+    call = Call("label", {"labels": '["red", "new"]', "note": "[1]"}, id="c")
+    hooks = Hooks(before_tool=lambda event: seen.append(event.arguments))
+    helix = await serve(agent := agent_calling(call, tools=[label], hooks=hooks))
+    [pending] = (await helix.run(agent, "go", session_id="s")).pending
+    await helix.approve("s", "c")
+    await helix.result("s")
+    assert [pending.arguments, *seen, (await tool_rows(helix, "s"))[0].tool_result.result] == [meant] * 3
+
+
+async def test_an_output_sent_as_json_text_is_decoded_too(serve):
+    finish = Call("__finish__", {"cart": '["tea"]'})
+    helix = await serve(agent := agent_calling(finish, output_type=Shop))
+    assert (await helix.run(agent, "go")).output == Shop(cart=["tea"])
 
 
 async def test_every_call_id_is_unique_whatever_the_model_names_it(serve):
