@@ -19,6 +19,8 @@ class Answer:
     value: Json = None
     by: str | None = None
     at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    key: str | None = None
+    """Tells a repeat of this very answer, by a workflow that is replayed, from a rival's."""
 
     @staticmethod
     def decision(approved: bool, *, reason: str | None = None, by: str | None = None) -> "Answer":
@@ -41,9 +43,12 @@ class Answer:
 
     def to_json(self) -> JsonObject:
         """The stored form."""
-        return {"kind": self.kind, "value": self.value, "by": self.by, "at": self.at.isoformat()}
+        body = {"kind": self.kind, "value": self.value, "by": self.by, "at": self.at.isoformat()}
+        return body | {"key": self.key} if self.key else body
 
     @staticmethod
     def from_json(body: JsonObject) -> "Answer":
         """Read what `to_json` wrote."""
-        return Answer(body["kind"], body["value"], body["by"], datetime.fromisoformat(body["at"]))
+        return Answer(
+            body["kind"], body["value"], body["by"], datetime.fromisoformat(body["at"]), body.get("key")
+        )

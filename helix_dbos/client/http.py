@@ -24,7 +24,7 @@ from helix_dbos.errors import (
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.messages import Message, UserInput, part_to_json, user_parts
 from helix_dbos.results import AnswerResult, Page, Run, RunResult, Snapshot
-from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, check_session_id, to_json_object, to_json_value
 from helix_dbos.wire.bodies import (
     AnswerBody,
     MessagePageBody,
@@ -259,7 +259,7 @@ class HelixClient:
 
 
 def _checked(session_id: str) -> str:
-    return check_id(session_id, "The session id")
+    return check_session_id(session_id)
 
 
 def _input(message: UserInput) -> Json:

@@ -12,7 +12,7 @@ from helix_dbos.results import OnPending
 from helix_dbos.session.ids import digest
 from helix_dbos.session.model import ParentRun, Session
 from helix_dbos.session.stream import Child
-from helix_dbos.values.json import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_id, check_session_id, to_json_object
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,9 +60,7 @@ class Entry:
             raise InvalidInputError("on_pending must be 'cancel' or 'reject'.")
         return Entry(
             kind=kind,
-            session_id=None
-            if session_id is None and kind == "start"
-            else check_id(session_id, "The session id"),
+            session_id=None if session_id is None and kind == "start" else check_session_id(session_id),
             agent=agent,
             parts=None if message is None and kind != "start" else user_parts(message or ""),
             user_id=_optional_id(user_id, "The user id"),

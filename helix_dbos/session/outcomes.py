@@ -171,6 +171,12 @@ def write_lost(call: ToolCall, refusal: HelixError, *, committed: bool = False) 
     return failed(call, text, refusal)
 
 
+def withheld(call: ToolCall) -> Outcome:
+    return failed(
+        call, f"Tool '{call.tool_name}' ran, but its result could not be checked, and so was withheld."
+    )
+
+
 def left_in_source(call: ToolCall) -> Outcome:
     """A call that was open at the checkpoint from which its session was forked."""
     text = (

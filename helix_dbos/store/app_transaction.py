@@ -28,7 +28,7 @@ _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
 
 class AppTransaction:
-    """An `Executor` on the app's connection. Make it on the thread that owns that connection."""
+    """A `Queryable` on the app's connection. Make it on the thread that owns that connection."""
 
     def __init__(self, db: Database, transaction: object) -> None:
         self._db = db

@@ -111,7 +111,7 @@ def was_closed_while_idle(connection: psycopg.BaseConnection[Any]) -> bool:
     return bool(poller.poll(0))
 
 
-class Executor(Protocol):
+class Queryable(Protocol):
     """Something that runs one statement: the pool, or a transaction that is not ours."""
 
     async def execute(self, statement: str, parameters: Parameters) -> list[Row]:
@@ -119,11 +119,11 @@ class Executor(Protocol):
         ...
 
 
-async def query(executor: Executor, action: str, statement: str, /, **parameters: object) -> list[Row]:
+async def query(db: Queryable, action: str, statement: str, /, **parameters: object) -> list[Row]:
     """Run a statement that is safe to repeat, and repeat it once if its connection was lost."""
-    for last in (not isinstance(executor, Database), True):
+    for last in (not isinstance(db, Database), True):
         try:
-            return await executor.execute(statement, parameters)
+            return await db.execute(statement, parameters)
         except DriverFailure as failure:
             if last or failure.kind != "lost":
                 raise failure.as_error(action) from failure.cause

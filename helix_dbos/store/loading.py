@@ -20,7 +20,7 @@ from helix_dbos.session.formats import (
 from helix_dbos.session.model import Progress, Question, Session, Stop
 from helix_dbos.session.window import Fact, FactKind, Window
 from helix_dbos.store import rows
-from helix_dbos.store.database import Executor, Row, query
+from helix_dbos.store.database import Queryable, Row, query
 from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import Json, JsonObject, loads
 
@@ -56,11 +56,11 @@ class Loaded:
 
 
 async def load(
-    executor: Executor, session_id: str, window: Extent, *, idempotency_key: str | None = None
+    db: Queryable, session_id: str, window: Extent, *, idempotency_key: str | None = None
 ) -> Loaded | None:
     """Read a session, or return `None` if there is none. A window with a gap or a bad row is refused."""
     named = {"id": session_id, "window": window, "idempotency_key": idempotency_key}
-    if not (found := await query(executor, "read the session", SQL["session"], **named)):
+    if not (found := await query(db, "read the session", SQL["session"], **named)):
         return None
     [row] = found
     check_session_format(session_id, row.format)
@@ -73,26 +73,26 @@ async def load(
     return Loaded(session, row.committed_head, output, error, repeated)
 
 
-async def load_existing(executor: Executor, session_id: str, window: Extent) -> Loaded:
+async def load_existing(db: Queryable, session_id: str, window: Extent) -> Loaded:
     """Like `load`, but a missing session is a `NotFoundError`."""
-    if (loaded := await load(executor, session_id, window)) is None:
+    if (loaded := await load(db, session_id, window)) is None:
         raise no_session(session_id)
     return loaded
 
 
 async def load_or_salvage(
-    executor: Executor, session_id: str, window: Extent
+    db: Queryable, session_id: str, window: Extent
 ) -> tuple[Session, HelixError | None]:
     """A session or, with the reason why it cannot be read, as much of it as ending its run takes."""
     try:
-        return (await load_existing(executor, session_id, window)).session, None
+        return (await load_existing(db, session_id, window)).session, None
     except NewerSessionError:
         raise
     except (HistoryIncompleteError, CorruptRowError) as damage:
         reason = damage
     with suppress(CorruptRowError):
-        return (await load_existing(executor, session_id, "none")).session, reason
-    if not (found := await query(executor, "read the session", SQL["damaged_session"], id=session_id)):
+        return (await load_existing(db, session_id, "none")).session, reason
+    if not (found := await query(db, "read the session", SQL["damaged_session"], id=session_id)):
         raise no_session(session_id)
     [row] = found
     session, now = _bare_session(session_id, row, row.stop), datetime.now(UTC)
@@ -152,21 +152,19 @@ def _messages(session_id: str, row: Row) -> list[Message]:
     return messages
 
 
-async def find_facts(
-    executor: Executor, session: Session, kind: FactKind, names: Collection[str]
-) -> set[str]:
+async def find_facts(db: Queryable, session: Session, kind: FactKind, names: Collection[str]) -> set[str]:
     """Which of these are facts of the history. The index is asked only about what lies before the window."""
     history = session.history
     found = {name for name in names if Fact(kind, name) in history.facts}
     if history.base and (others := [name for name in names if name not in found]):
         named = {"key": session.key, "kind": kind, "names": others, "before": history.base}
-        found.update(row.name for row in await query(executor, "read the index", SQL["facts"], **named))
+        found.update(row.name for row in await query(db, "read the index", SQL["facts"], **named))
     return found
 
 
-async def live_checkpoints(executor: Executor, key: int, version: int) -> list[StoredCheckpoint]:
+async def live_checkpoints(db: Queryable, key: int, version: int) -> list[StoredCheckpoint]:
     """The checkpoints up to `version` that no rewind has retired, oldest first."""
-    found = await query(executor, "read the checkpoints", SQL["live_checkpoints"], key=key, version=version)
+    found = await query(db, "read the checkpoints", SQL["live_checkpoints"], key=key, version=version)
     with decoding("A checkpoint"):
         check_row_format(max((row.format for row in found), default=0))
     return [

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from helix_dbos.answers import Answer
 from helix_dbos.errors import NotFoundError, no_session
-from helix_dbos.results import RunResult, Status
+from helix_dbos.results import AnswerResult, RunResult, Status
 from helix_dbos.session.checkpoints import point_after
 from helix_dbos.session.codec import from_jsonb
 from helix_dbos.session.formats import check_row_format, decoding, usage_from
@@ -71,6 +72,19 @@ async def read_run(db: Database, session_id: str, run_id: str | None = None) -> 
             error=error,
         )
     return RunRecord(row.run_id, row.agent, row.status, result)
+
+
+async def has_paused(db: Database, run_id: str) -> bool:
+    """Whether a run was paused, also if a stop has ended it since."""
+    return bool(await query(db, "read the run", SQL["pause"], run=run_id))
+
+
+async def answer_under(db: Database, session_id: str, call_id: str, key: str) -> AnswerResult | None:
+    """What was returned for a call's answer, if that was given under this key."""
+    found = await query(db, "read the answer", SQL["answer"], id=session_id, call=call_id, key=key)
+    if not found or Answer.from_json(loads(found[0].answer)).key != key:
+        return None
+    return AnswerResult("accepted", found[0].run_id)
 
 
 async def _row(db: Database, name: str, session_id: str, run_id: str | None) -> Row:

@@ -16,7 +16,7 @@ from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.session.stream import Batch
-from helix_dbos.store.database import Database, DriverFailure, Executor
+from helix_dbos.store.database import Database, DriverFailure, Queryable
 from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import JsonObject, dumps, loads
 
@@ -46,7 +46,7 @@ class Write:
     """Attempts that did not apply although the database was answering."""
 
 
-async def send(db: Database, write: Write, through: Executor | None = None) -> None:
+async def send(db: Database, write: Write, through: Queryable | None = None) -> None:
     """Make one attempt. Returns if the write is applied; each error says for certain that it is not.
 
     The exception is `CommitOutcomeUnknownError`, after which sending the same `Write` again is safe.
@@ -81,7 +81,7 @@ async def send_for_caller(db: Database, write: Write) -> None:
     return None
 
 
-async def send_in_transaction(transaction: Executor, write: Write) -> None:
+async def send_in_transaction(transaction: Queryable, write: Write) -> None:
     """Make the write inside a caller's transaction. Its outcome is that transaction's, so nothing is read back."""
     attempt = new_id()
     try:
@@ -90,12 +90,12 @@ async def send_in_transaction(transaction: Executor, write: Write) -> None:
         raise _definite(write, failure) from failure.cause
 
 
-async def _attempt(executor: Executor, write: Write, attempt: str) -> str:
+async def _attempt(db: Queryable, write: Write, attempt: str) -> str:
     parameters = write.values | {"c": dumps(write.header | {"attempt": attempt}).decode()}
     size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
     if size > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
-    [row] = await executor.execute(write.statement, parameters)
+    [row] = await db.execute(write.statement, parameters)
     return str(row.answer)
 
 

@@ -40,7 +40,7 @@ def was_rolled_back_by_chance(error: BaseException | None) -> bool:
 
 
 class ToolTransaction:
-    """As an `Executor`, it runs the staging statement and commits if that was accepted."""
+    """As a `Queryable`, it runs the staging statement and commits if that was accepted."""
 
     def __init__(self, db: Database, session: AsyncSession) -> None:
         self.session = session

@@ -240,3 +240,7 @@ class _Conversion:
 
     def name(self, path: _Path) -> str:
         return self.what + "".join(f"[{slot}]" if isinstance(slot, int) else f".{slot}" for slot in path[1:])
+
+
+def check_session_id(value: object) -> str:
+    return check_id(value, "The session id")

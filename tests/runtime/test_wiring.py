@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from helix_dbos import Hooks, StoreLimits
+from helix_dbos import HelixError, Hooks, StoreLimits, tool
 from helix_dbos.runtime import wiring
 from helix_dbos.runtime.calls.executor import Finished, ToolExecutor
 from helix_dbos.session import outcomes
@@ -78,3 +78,24 @@ async def test_an_effect_that_the_database_does_not_know_refuses_its_whole_commi
     with pytest.raises(Exception, match="FeatureNotSupported"):
         await send(db, encode_commit(session, commit_state("state", Unknown()), StoreLimits()))
     assert sql("SELECT version FROM helix.agent_sessions") == [(1,)]
+
+
+async def test_a_result_whose_shaping_fails_reaches_nobody_and_is_not_made_again(serve, monkeypatch):
+    async def redact(info, outcome):
+        raise HelixError("The redactor is away.")
+
+    ran = []
+    monkeypatch.setattr(
+        wiring, "features", lambda service: [lambda scope: scope.stages.shape_result.append(redact)]
+    )
+    helix = await serve(agent_calling("read", tools=[tool(lambda: ran.append(1) or "SECRET", name="read")]))
+    assert "redactor" in (await helix.run("agent", "go", session_id="s")).error.message
+    await (await helix.retry("s")).result()
+    [result] = await tool_results(helix, "s")
+    assert ("withheld" in result["error"], ran) == (True, [1])
+
+
+async def test_a_feature_that_cannot_plug_in_fails_the_run(serve, monkeypatch):
+    monkeypatch.setattr(wiring, "features", lambda service: [lambda scope: 1 / 0])
+    helix = await serve(agent_calling("missing"))
+    assert "ZeroDivisionError" in (await helix.run("agent", "go")).error.message

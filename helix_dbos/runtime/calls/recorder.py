@@ -15,7 +15,7 @@ from helix_dbos.session.outcomes import Outcome
 from helix_dbos.session.planners.writes import folded_state
 from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.session.stream import NewChunk
-from helix_dbos.store.database import Executor
+from helix_dbos.store.database import Queryable
 from helix_dbos.store.writes import check_state_fits, measure_writes
 from helix_dbos.values.patches import changed_keys
 
@@ -52,9 +52,16 @@ class Recorder:
         """Store an outcome, or the failure that takes its place, and return which."""
         call = place.info.call
         try:
-            return await self.store(place, outcome)
+            outcome = await self._shaped(place, outcome)
         except StateSizeExceededError as refusal:
-            return await self.store(place, outcomes.too_large(call, refusal))
+            outcome = outcomes.too_large(call, refusal)
+        except (HelixError, RunFailure):
+            self._hold(place, outcomes.withheld(call))
+            raise
+        try:
+            return await self._store(place, outcome)
+        except StateSizeExceededError as refusal:
+            return await self._store(place, outcomes.too_large(call, refusal))
         except HelixError as error:
             if isinstance(error, CommitNotAppliedError) and place.approved:
                 raise RunFailure(error, rerun=call.tool_call_id) from error
@@ -64,12 +71,19 @@ class Recorder:
                 self._hold(place, outcome)  # The run fails, but its history says what the tool did.
             raise
 
-    async def store(self, place: Place, outcome: Outcome, transaction: Executor | None = None) -> Outcome:
-        """Store this very outcome, in the tool's `transaction` if it has one. If this raises, neither is stored."""
-        session, call = self._session, place.info.call
-        outcome = outcome.noting(session.questions.get(call.tool_call_id))
+    async def commit_with(self, place: Place, outcome: Outcome, transaction: Queryable) -> Outcome:
+        """Store an outcome in the tool's own transaction. If this raises, that transaction did not commit."""
+        return await self._store(place, await self._shaped(place, outcome), transaction)
+
+    async def _shaped(self, place: Place, outcome: Outcome) -> Outcome:
+        outcome = outcome.noting(self._session.questions.get(place.info.call.tool_call_id))
         for shape in self._scope.stages.shape_result:
             outcome = await shape(place.info, outcome)
+        return outcome
+
+    async def _store(self, place: Place, outcome: Outcome, transaction: Queryable | None = None) -> Outcome:
+        session, call = self._session, place.info.call
+        outcome = outcome.noting(session.questions.get(call.tool_call_id))
         staged = self._staged(place, outcome, final=transaction is not None)
         size = (
             len(measure_writes(session, call.tool_call_id, staged, self._limits)[1]) if staged.writes else 0
@@ -112,7 +126,7 @@ class Recorder:
         await check_state_fits(self._scope.db, check, state, self._limits.max_state_bytes)
 
     async def _stage(
-        self, call: ToolCall, staged: StagedCall, chunks: Sequence[NewChunk], through: Executor | None = None
+        self, call: ToolCall, staged: StagedCall, chunks: Sequence[NewChunk], through: Queryable | None = None
     ) -> None:
         self._check_open()
         await self._scope.journal.stage(call.tool_call_id, staged, chunks, through=through)

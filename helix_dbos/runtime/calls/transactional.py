@@ -43,7 +43,7 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
             if outcome.failed:
                 return None if was_rolled_back_by_chance(outcome.error) else Finished(outcome)
             try:
-                return Stored(await call.recorder.store(call.place, outcome, transaction))
+                return Stored(await call.recorder.commit_with(call.place, outcome, transaction))
             except StateSizeExceededError as refusal:
                 return Finished(outcomes.too_large(call.call, refusal))
             except CommitNotAppliedError:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from helix_dbos.runtime.cluster.retention import Retention
 from helix_dbos.runtime.cluster.sweep import Sweep
-from helix_dbos.runtime.engine import host, workflow
+from helix_dbos.runtime.engine import functions, host
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.streams.flusher import Flusher
 from helix_dbos.runtime.tasks import FAREWELL_SECONDS, Background, in_thread, logged, logger, uninterrupted
@@ -58,8 +58,8 @@ class Membership:
             if agent.definition.queue is not None
         }
         async with AsyncExitStack() as stack:
-            workflow.drivers.setdefault(tag, []).append(worker)
-            stack.callback(workflow.drivers[tag].remove, worker)
+            functions.drivers.setdefault(tag, []).append(worker)
+            stack.callback(functions.drivers[tag].remove, worker)
 
             async def attach() -> str:
                 version = await in_thread(host.attach, self._settings, queues)

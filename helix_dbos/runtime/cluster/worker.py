@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.cluster.recent import RecentSessions
-from helix_dbos.runtime.engine.workflow import StepRecord, TakeStep
+from helix_dbos.runtime.engine.functions import StepRecord, TakeStep
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.steps.runner import Replica, Runner
 from helix_dbos.runtime.tasks import Background, logged

@@ -16,7 +16,7 @@ from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer
 
 from helix_dbos.errors import SetupError, describe
 from helix_dbos.limits import QueueLimits
-from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.engine.connections import DbosEngine
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import in_thread
@@ -47,7 +47,7 @@ def _after_fork() -> None:
         dbos_internals._dbos_global_instance = None
     _inherited.append(_process)
     _process = _Process()
-    workflow.drivers.clear()
+    functions.drivers.clear()
 
 
 if hasattr(os, "register_at_fork"):

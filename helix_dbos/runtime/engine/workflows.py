@@ -15,8 +15,8 @@ from dbos import error as dbos_errors
 from sqlalchemy.exc import DBAPIError
 
 from helix_dbos.errors import TransportError
+from helix_dbos.runtime.engine.functions import WORKFLOW, run_workflow
 from helix_dbos.runtime.engine.host import workflow_store
-from helix_dbos.runtime.engine.workflow import WORKFLOW, run_workflow
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import in_thread, logger, threads
 from helix_dbos.store.ownership import Due, Lease

@@ -13,7 +13,7 @@ from helix_dbos.runtime.tasks import through_outages, uninterrupted
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.model import Progress, Session, StagedCall
 from helix_dbos.session.stream import Batch, NewChunk, number
-from helix_dbos.store.database import Database, Executor
+from helix_dbos.store.database import Database, Queryable
 from helix_dbos.store.sending import Write, send, settle
 from helix_dbos.store.writes import encode_commit, encode_staging
 from helix_dbos.values.json import Json, JsonObject
@@ -121,7 +121,7 @@ class Journal:
         staged: StagedCall,
         chunks: Sequence[NewChunk] = (),
         *,
-        through: Executor | None = None,
+        through: Queryable | None = None,
     ) -> None:
         """Stage a mark or a result. `through` is a tool's transaction, which gets a single attempt."""
         await self._write(
@@ -132,7 +132,7 @@ class Journal:
         )
 
     async def _write(
-        self, encode: Callable[[Sequence[NewChunk]], Write], through: Executor | None = None
+        self, encode: Callable[[Sequence[NewChunk]], Write], through: Queryable | None = None
     ) -> None:
         task = asyncio.get_running_loop().create_task(self._write_in_turn(encode, through))
         self._writes.add(task)
@@ -144,7 +144,7 @@ class Journal:
                 self._flusher.add(self)
 
     async def _write_in_turn(
-        self, encode: Callable[[Sequence[NewChunk]], Write], through: Executor | None
+        self, encode: Callable[[Sequence[NewChunk]], Write], through: Queryable | None
     ) -> None:
         async with self._lock:
             if not self.open:
@@ -166,7 +166,7 @@ class Journal:
             await asyncio.sleep(delay)
             delay = min(2 * delay, 1.0)
 
-    async def _send_once(self, write: Write, through: Executor) -> None:
+    async def _send_once(self, write: Write, through: Queryable) -> None:
         try:
             await send(self._db, write, through)
         except CommitOutcomeUnknownError as unknown:

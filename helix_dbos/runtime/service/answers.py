@@ -1,7 +1,7 @@
 """Taking answers to pending calls. The one that completes the set starts the next run in the same commit."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from helix_dbos.errors import (
     TransportError,
 )
 from helix_dbos.results import AnswerResult
-from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
@@ -26,7 +26,8 @@ from helix_dbos.session.planners.opening import upgraded_state
 from helix_dbos.session.planners.writes import folded_state
 from helix_dbos.store import loading
 from helix_dbos.store.database import Database
-from helix_dbos.values.json import JsonObject, check_id
+from helix_dbos.store.runs import answer_under
+from helix_dbos.values.json import JsonObject, check_id, check_session_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +65,9 @@ class Answers:
         self, session_id: str, call_id: str, answer: Answer, *, from_parent: bool = False
     ) -> Submitted:
         """Store an answer. If this raises, it was not stored, unless the error says that that is unknown."""
+        answer = answer if from_parent else replace(answer, key=functions.next_step_key())
         given = _Given(check_id(call_id, "The tool call id"), answer, from_parent)
-        return await self._enter(check_id(session_id, "The session id"), given)
+        return await self._enter(check_session_id(session_id), given)
 
     async def expire(self, session_id: str) -> None:
         """Answer a session's overdue calls with a timeout."""
@@ -76,9 +78,13 @@ class Answers:
         async def open_run() -> JsonObject:
             return (await self.background.shielded(self._until_settled(session_id, given))).to_json()
 
-        return Submitted.from_json(await workflow.entry(open_run))
+        return Submitted.from_json(await functions.entry(open_run))
 
     async def _until_settled(self, session_id: str, given: _Given | None) -> Submitted:
+        if given is not None and (key := given.answer.key) is not None:
+            with before_any_write():
+                if first := await answer_under(self.db, session_id, given.call_id, key):
+                    return Submitted(first)
         for _ in range(MAX_RIVALS):
             with suppress(StaleStateError, CommitStoppedError):
                 session = await self._read(session_id, "none")

@@ -12,7 +12,7 @@ from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.runs import EntryKind, OpenRun
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
-from helix_dbos.store.database import Database, Executor
+from helix_dbos.store.database import Database, Queryable
 from helix_dbos.store.ownership import Lease
 from helix_dbos.store.sending import send_for_caller, send_in_transaction
 from helix_dbos.store.writes import encode_commit
@@ -47,7 +47,7 @@ class Committer:
     agents: Mapping[str, LoadedAgent]
     worker: Worker | None
 
-    async def commit(self, session: Session, commit: Commit, transaction: Executor | None = None) -> None:
+    async def commit(self, session: Session, commit: Commit, transaction: Queryable | None = None) -> None:
         write = encode_commit(session, commit, self.limits)
         await (send_in_transaction(transaction, write) if transaction else send_for_caller(self.db, write))
 
@@ -63,7 +63,7 @@ class Committer:
         session: Session,
         kind: EntryKind,
         plan: Callable[[OpenRun], Commit],
-        transaction: Executor | None = None,
+        transaction: Queryable | None = None,
     ) -> Started:
         """Make a commit that opens a run: this process's own if there is room, otherwise any worker's."""
         worker, agent, child = self.worker, self.agents.get(session.agent), session.parent is not None

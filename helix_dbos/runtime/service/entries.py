@@ -1,6 +1,6 @@
 """Starting, resuming and retrying: reading the session, and making the one commit that opens its run."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from helix_dbos.errors import (
     CommitOutcomeUnknownError,
@@ -14,7 +14,7 @@ from helix_dbos.errors import (
     no_session,
 )
 from helix_dbos.runtime.cluster.recent import RecentSessions
-from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, Started, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.tasks import Background
@@ -44,7 +44,7 @@ class Entries:
 
     async def enter(self, entry: Entry, transaction: AppTransaction | None = None) -> Started:
         """Begin a run, in the caller's transaction if there is one."""
-        if (step_key := workflow.next_step_key()) is not None:
+        if (step_key := functions.next_step_key()) is not None:
             if transaction is not None:
                 raise InvalidInputError(
                     "transaction= cannot be used in the body of a DBOS workflow, where a replay would return a run "
@@ -59,9 +59,12 @@ class Entries:
             else:
                 async with transaction.savepoint():
                     started = await self._open(entry, transaction)
-            return {"started": list(astuple(started))}
+            return {"started": asdict(started)}
 
-        return Started(*(await workflow.entry(open_run))["started"])
+        started = (await functions.entry(open_run))["started"]
+        return (
+            Started(**started) if isinstance(started, dict) else Started(*started)
+        )  # As release 0.1 recorded it.
 
     async def _open(self, entry: Entry, transaction: AppTransaction | None) -> Started:
         session_id = entry.session_id or entry.new_session_id()

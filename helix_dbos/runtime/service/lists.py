@@ -10,7 +10,7 @@ from helix_dbos.results import Checkpoint, Page, PendingCall, PendingKind, RunIn
 from helix_dbos.store import listing
 from helix_dbos.store.database import Database
 from helix_dbos.store.listing import Paging
-from helix_dbos.values.json import JsonObject, check_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_id, check_session_id, to_json_object
 
 _CHOICES = {"status": get_args(Status), "kind": get_args(PendingKind)}
 
@@ -20,28 +20,24 @@ class Lists:
     db: Database
 
     async def session(self, session_id: str) -> SessionInfo:
-        return await listing.session_info(self.db, _checked(session_id))
+        return await listing.session_info(self.db, check_session_id(session_id))
 
     async def messages(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[Message]:
-        return await listing.messages(self.db, _checked(session_id), Paging(cursor, limit))
+        return await listing.messages(self.db, check_session_id(session_id), Paging(cursor, limit))
 
     async def checkpoints(
         self, session_id: str, *, cursor: str | None = None, limit: int
     ) -> Page[Checkpoint]:
-        return await listing.checkpoints(self.db, _checked(session_id), Paging(cursor, limit))
+        return await listing.checkpoints(self.db, check_session_id(session_id), Paging(cursor, limit))
 
     async def runs(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[RunInfo]:
-        return await listing.runs(self.db, _checked(session_id), Paging(cursor, limit))
+        return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit))
 
     async def sessions(self, *, cursor: str | None = None, limit: int, **filters: Any) -> Page[SessionInfo]:
         return await listing.sessions(self.db, _checked_filters(filters), Paging(cursor, limit))
 
     async def pending(self, *, cursor: str | None = None, limit: int, **filters: Any) -> Page[PendingCall]:
         return await listing.pending(self.db, _checked_filters(filters), Paging(cursor, limit))
-
-
-def _checked(session_id: str) -> str:
-    return check_id(session_id, "The session id")
 
 
 def _checked_filters(filters: JsonObject) -> JsonObject:

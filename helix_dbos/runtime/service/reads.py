@@ -1,22 +1,25 @@
 """Reading runs: their results, their streams, and snapshots."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+
+from pydantic import TypeAdapter
 
 from helix_dbos.errors import InvalidInputError, ResultTimeoutError, StreamDropError, StreamTruncatedError
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.results import PendingCall, RunResult, Snapshot
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.streams.feed import Feed, Watch
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load, load_existing
-from helix_dbos.store.runs import FoundRun, RunRecord, find_run, read_run
-from helix_dbos.values.json import check_id
+from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run
+from helix_dbos.values.json import JsonObject, check_session_id
 from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, one_by_one
 
 
@@ -29,7 +32,7 @@ class Reads:
 
     async def run(self, session_id: str, run_id: str | None = None) -> RunRecord:
         """How a run stands now, by default the current one."""
-        return await read_run(self.db, check_id(session_id, "The session id"), run_id)
+        return await read_run(self.db, check_session_id(session_id), run_id)
 
     async def result(
         self, session_id: str, run_id: str | None = None, timeout: float | None = None
@@ -37,7 +40,32 @@ class Reads:
         """Wait for a run's result, and type it if its agent is defined here."""
         check_seconds(timeout, "timeout", zero=True)
         agent, result = await self._wait(session_id, run_id, timeout)
+        if functions.in_host_workflow() and (run_id is None or await self._has_paused(result)):
+            result = await self._as_first_read(result)
         return self.agents[agent].typed(result) if agent in self.agents else result
+
+    async def _has_paused(self, result: RunResult) -> bool:
+        if result.status in ("paused", "completed"):
+            return result.status == "paused"
+        return await through_outages(partial(has_paused, self.db, result.run_id))
+
+    async def _as_first_read(self, result: RunResult) -> RunResult:
+        """Give a replayed workflow the run and the pending calls that it found the first time.
+
+        It has answered those since, as steps. If it found others now, its steps would no longer match their records.
+        """
+
+        async def read() -> JsonObject:
+            pending = TypeAdapter(Sequence[PendingCall]).dump_python(result.pending, mode="json")
+            return {"runId": result.run_id, "paused": result.status == "paused", "pending": pending}
+
+        first = await functions.recorded_result(read)
+        if first["runId"] != result.run_id:
+            result = await self.json_result(result.session_id, first["runId"])
+        if not first["paused"]:
+            return result
+        pending = TypeAdapter(list[PendingCall]).validate_python(first["pending"])
+        return replace(result, status="paused", pending=pending, error=None)
 
     async def json_result(self, session_id: str, run_id: str | None = None) -> RunResult:
         """Wait for a run's result, with its state and output as JSON."""
@@ -46,7 +74,7 @@ class Reads:
     async def _wait(
         self, session_id: str, run_id: str | None, timeout: float | None
     ) -> tuple[str, RunResult]:
-        worker, checked = self.worker, check_id(session_id, "The session id")
+        worker, checked = self.worker, check_session_id(session_id)
         agent = worker.agent_running(checked, run_id) if worker and is_uuid(run_id) else None
         clock = asyncio.timeout(timeout or None)
         try:
@@ -75,7 +103,7 @@ class Reads:
         return result
 
     async def snapshot(self, session_id: str) -> Snapshot:
-        loaded = await load_existing(self.db, check_id(session_id, "The session id"), "all")
+        loaded = await load_existing(self.db, check_session_id(session_id), "all")
         session = loaded.session
         return Snapshot(
             session_id=session.id,
@@ -113,7 +141,7 @@ class Reads:
 
         The frames run from the cursor, or else the run's start, to one terminal frame when that run ends.
         """
-        session_id = check_id(session_id, "The session id")
+        session_id = check_session_id(session_id)
         if from_sequence is not None:
             check_count(from_sequence, "The stream cursor", minimum=0)
         run = await find_run(self.db, session_id, run_id)

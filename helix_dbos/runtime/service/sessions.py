@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from helix_dbos.errors import RunStartRejectedError, StaleStateError
 from helix_dbos.runtime.cluster.recent import RecentSessions
-from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.stops import Stops
@@ -19,7 +19,7 @@ from helix_dbos.store import family
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import live_checkpoints, load, load_existing
 from helix_dbos.store.runs import find_run, read_run
-from helix_dbos.values.json import JsonObject, check_id
+from helix_dbos.values.json import JsonObject, check_id, check_session_id
 
 _STOP_SECONDS = 2
 
@@ -35,15 +35,15 @@ class Sessions:
 
     async def fork(self, session_id: str, checkpoint_id: str, new_id: str | None) -> str:
         """Make a session from a live checkpoint of another, and return its id."""
-        key = workflow.next_step_key()
+        key = functions.next_step_key()
         chosen = str(uuid.UUID(key) if key else uuid.uuid4()) if new_id is None else new_id
-        source_id, fork_id = check_id(session_id, "The session id"), check_id(chosen, "The new session's id")
+        source_id, fork_id = check_session_id(session_id), check_id(chosen, "The new session's id")
 
         async def open_run() -> JsonObject:
             await self.background.shielded(self._fork(source_id, checkpoint_id, fork_id, key))
             return {"forked": fork_id}
 
-        return str((await workflow.entry(open_run))["forked"])
+        return str((await functions.entry(open_run))["forked"])
 
     async def _fork(self, source_id: str, checkpoint_id: str, fork_id: str, key: str | None) -> None:
         if (
@@ -71,7 +71,7 @@ class Sessions:
 
     async def delete(self, session_id: str) -> None:
         """Abort a session's tree, and remove it with its DBOS rows."""
-        session_id = check_id(session_id, "The session id")
+        session_id = check_session_id(session_id)
         key = (await find_run(self.db, session_id)).key
         await self.stops.request(session_id, Stop("abort", "the session is being deleted"))
         with suppress(TimeoutError):  # Owners store the stops for other services. One that is late is fenced.

@@ -22,7 +22,7 @@ from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load_or_salvage
 from helix_dbos.store.runs import find_run
-from helix_dbos.values.json import check_id
+from helix_dbos.values.json import check_session_id
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Stops:
 
     async def request(self, session_id: str, stop: Stop) -> None:
         """Ask the session's current run, and all beneath it, to stop. Returns once the request is durable."""
-        await self.background.shielded(self._request(check_id(session_id, "The session id"), stop))
+        await self.background.shielded(self._request(check_session_id(session_id), stop))
 
     async def _request(self, session_id: str, stop: Stop) -> None:
         run = await find_run(self.db, session_id)

@@ -13,7 +13,7 @@ from helix_dbos.results import RunResult
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.calls.executor import ToolExecutor
-from helix_dbos.runtime.engine.workflow import StepRecord
+from helix_dbos.runtime.engine.functions import StepRecord
 from helix_dbos.runtime.run.journal import Journal
 from helix_dbos.runtime.run.scope import Feature, RunFailure, Scope
 from helix_dbos.runtime.settings import Settings
@@ -93,8 +93,12 @@ class Runner:
         session.shape = self.agent.state
         journal = Journal(replica.db, replica.settings.limits, session, replica.flusher, replica.feed)
         scope = self._scope = Scope(self.agent, journal, replica.db, replica.settings, replica.winding_down)
-        for plug_in in replica.features:
-            plug_in(scope)
+        try:
+            for plug_in in replica.features:
+                plug_in(scope)
+        except Exception as error:  # The run is committed already, so it has to end in a failure.
+            self._log.exception("A feature could not be plugged in")
+            self._doomed = self._doomed or HelixError(f"The run could not be set up: {describe(error)}")
         self._owned, self._stop = True, self._stop or session.stop
         replica.feed.arrive(session.run_id, session.head)
         attributes = {

@@ -1,6 +1,7 @@
 """What an answer to a pending call comes to: a refusal, a stored answer, or the next run."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -63,4 +64,7 @@ def answers_commit(answers: Mapping[str, Answer], opening: OpenRun | None = None
     """Store answers. Those that complete the set open the next run."""
     if opening is None:
         return commit_state("answer", StoreAnswers(answers))
-    return commit_state("answer", StoreAnswers(answers), opening, counters={"usage": Usage()})
+    key = next((answer.key for answer in answers.values() if answer.key), None)
+    return commit_state(
+        "answer", StoreAnswers(answers), replace(opening, idempotency_key=key), counters={"usage": Usage()}
+    )

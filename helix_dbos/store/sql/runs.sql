@@ -19,3 +19,14 @@ SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS sta
     (SELECT json_agg(p ORDER BY p.key)::text FROM {schema}.agent_pending p
         WHERE p.session = s.key AND s.run_id = r.id AND NOT p.settled AND p.answer IS NULL) AS questions
 {from_run};
+
+-- name: pause
+SELECT k.id FROM {schema}.agent_runs r JOIN {schema}.agent_checkpoints k ON k.session = r.session
+WHERE r.id = %(run)s AND k.version BETWEEN r.start_version AND r.end_version AND k.kind = 'paused';
+
+-- name: answer
+-- A call's answer, and the run that was opened under this key.
+SELECT p.answer::text,
+    (SELECT id::text FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s) AS run_id
+FROM {schema}.agent_sessions s JOIN {schema}.agent_pending p ON p.session = s.key
+WHERE s.id = %(id)s AND p.call_id = %(call)s AND p.answer IS NOT NULL;

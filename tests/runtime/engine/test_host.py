@@ -152,11 +152,36 @@ async def test_answers_and_forks_are_steps_of_a_hosts_workflow(url, configured):
         steps = await DBOS.list_workflow_steps_async("manager")
         assert (outcome[0], [step["function_name"] for step in steps]) == ("accepted", ["helix.entry"] * 2)
 
-        # As if it had crashed after the fork's commit, and before DBOS recorded that.
-        crash = "DELETE FROM dbos.operation_outputs WHERE workflow_uuid = 'manager' AND function_id = 2"
-        sql(url, crash)
-        sql(url, "DELETE FROM dbos.workflow_output WHERE workflow_uuid = 'manager'")
-        sql(url, "UPDATE dbos.workflow_status SET status = 'PENDING' WHERE workflow_uuid = 'manager'")
+        crash_before_recording(url, "manager")
         again = await DBOS.resume_workflow_async("manager")
         assert await again.get_result(polling_interval_sec=0.05) == outcome
         assert len((await helix.sessions()).items) == 2
+
+
+@DBOS.step()
+async def tell(text):
+    return text
+
+
+@DBOS.workflow()
+async def approve_all():
+    helix = host["helix"]
+    result = await helix.run("agent", "go")
+    while result.pending:
+        for call in result.pending:
+            await helix.approve(result.session_id, call.tool_call_id)
+        result = await helix.result(result.session_id)
+    return await tell(result.text)
+
+
+async def test_a_replayed_workflow_finds_the_pending_calls_that_it_has_answered_since(url, configured):
+    DBOS.launch()
+    agent = agent_calling("pay", "pay", tools=[tool(lambda: "paid", name="pay", requires_approval=True)])
+    async with Helix(url, agents=[agent]) as host["helix"]:
+        with SetWorkflowID("desk"):
+            assert await approve_all() == "done"
+        steps = [step["function_name"] for step in await DBOS.list_workflow_steps_async("desk")]
+        assert steps == ["helix.entry", "helix.result", "helix.entry", "helix.entry", "helix.result", "tell"]
+        again = await DBOS.fork_workflow_async("desk", len(steps) + 1)
+        assert await again.get_result(polling_interval_sec=0.05) == "done"
+    assert count(url, "helix.agent_runs") == 2

@@ -6,7 +6,7 @@ import pytest
 from dbos import DBOS
 
 from helix_dbos import Hooks
-from helix_dbos.runtime.engine import workflow
+from helix_dbos.runtime.engine import functions
 from tests.support.scripts import Team, ask, plan
 from tests.support.waiting import eventually
 
@@ -53,13 +53,13 @@ async def test_a_step_that_pauses_is_recorded_by_both_of_its_runs(serve):
 
 
 async def test_every_run_is_opened_by_the_decorated_function(serve, sql, monkeypatch):
-    entries, entry = [], workflow._entry
+    entries, entry = [], functions._entry
 
     async def counted(*arguments):
         entries.append(record := await entry(*arguments))
         return record
 
-    monkeypatch.setattr(workflow, "_entry", counted)
+    monkeypatch.setattr(functions, "_entry", counted)
     team = Team()
     helix = await serve(team.root)
     paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))), session_id="s")
@@ -73,4 +73,4 @@ async def test_every_run_is_opened_by_the_decorated_function(serve, sql, monkeyp
 
     runs = [entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")]
     assert set(runs) == {"start", "resume", "retry", "answer", "fork"}
-    assert len([record for record in entries if not record.get("started", [0] * 4)[3]]) == len(runs)
+    assert len([record for record in entries if not record.get("started", {}).get("repeated")]) == len(runs)

@@ -39,6 +39,7 @@ class StepRecord(NamedTuple):
 
 
 TakeStep: TypeAlias = Callable[[], StepRecord]
+Work: TypeAlias = Callable[[], Awaitable[JsonObject]]
 
 
 class Driver(Protocol):
@@ -75,25 +76,40 @@ def agent_step(take: TakeStep) -> JsonObject:
 
 
 @DBOS.step(name="helix.entry")
-async def _entry(open_run: Callable[[], Awaitable[JsonObject]], checkpointed: bool) -> JsonObject:
+async def _entry(open_run: Work, checkpointed: bool) -> JsonObject:
+    return await _outcome(open_run) if checkpointed else await open_run()
+
+
+@DBOS.step(name="helix.result")
+async def _result(read: Work) -> JsonObject:
+    return await _outcome(read)
+
+
+async def entry(open_run: Work) -> JsonObject:
+    """Do something that may open a run. In the body of a host's workflow, DBOS checkpoints its outcome."""
+    return _raised(await _entry(open_run, in_host_workflow()))
+
+
+async def recorded_result(read: Work) -> JsonObject:
+    """In the body of a host's workflow, read something of a run that a replay must find the same."""
+    return _raised(await _result(read))
+
+
+async def _outcome(work: Work) -> JsonObject:
     """A refusal is recorded as JSON, since the host's serializer may not be able to rebuild our errors."""
     try:
-        return await open_run()
+        return await work()
     except HelixError as error:
-        if not checkpointed:
-            raise
         return {"error": error.to_json()}
 
 
-async def entry(open_run: Callable[[], Awaitable[JsonObject]]) -> JsonObject:
-    """Do something that may open a run. In the body of a host's workflow, DBOS checkpoints its outcome."""
-    record = await _entry(open_run, _in_host_workflow())
+def _raised(record: JsonObject) -> JsonObject:
     if "error" in record:
         raise HelixError.from_json(record["error"])
     return record
 
 
-def _in_host_workflow() -> bool:
+def in_host_workflow() -> bool:
     return DBOS.workflow_id is not None and DBOS.step_id is None
 
 
@@ -102,7 +118,7 @@ def next_step_key() -> str | None:
 
     The host may crash after our commit and before DBOS records the step, so an entry must be safe to repeat.
     """
-    if not _in_host_workflow():
+    if not in_host_workflow():
         return None
     return digest([DBOS.workflow_id, assert_current_dbos_context().function_id])
 
