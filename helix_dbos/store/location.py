@@ -16,8 +16,20 @@ DatabaseUrl: TypeAlias = "str | URL"
 _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<authority>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)", re.DOTALL)
 _SCHEMA = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 _PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
-_ASYNCPG_TUNING = ("prepared_statement_cache_size", "statement_cache_size", "async_fallback")
-_ASYNCPG_SSL = {"true": "require", "false": "disable"}
+_OPTION_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,39}")
+_OTHER_CLIENTS_TUNING = frozenset(
+    (
+        # Pools and statement caches, as Prisma, asyncpg, psycopg, JDBC, Rails, Ecto and pgx set them.
+        *("pgbouncer", "connection_limit", "pool_timeout", "socket_timeout", "statement_cache_size"),
+        *("prepared_statement_cache_size", "async_fallback", "prepare_threshold", "prepareThreshold"),
+        *("pool", "checkout_timeout", "prepared_statements", "pool_size", "pool_max_conns", "pool_min_conns"),
+        *("default_query_exec_mode", "statement_cache_capacity"),
+        # Tags that Supabase adds, and node-postgres's switch to the meanings that libpq has anyway.
+        *("supa", "workaround", "uselibpqcompat"),
+    )
+)
+_SCHEMA_OPTIONS = ("schema", "currentSchema", "search_path")
+_SSL_MODES = {"true": "require", "1": "require", "no-verify": "require", "false": "disable", "0": "disable"}
 
 
 def check_schema(name: str) -> str:
@@ -69,7 +81,7 @@ def parameters_of(url: DatabaseUrl) -> dict[str, str]:
     text = url if isinstance(url, str) else _render(url)
     if not text.strip():
         raise InvalidInputError("The database URL is empty. Give one such as postgresql://user@host/database")
-    match = _URL.fullmatch(text.strip())
+    match = _URL.fullmatch(_unquoted(text.strip()))
     if match is None:
         parameters = _parse(text)
     else:
@@ -77,6 +89,11 @@ def parameters_of(url: DatabaseUrl) -> dict[str, str]:
     if not re.fullmatch(r"[0-9,]*", parameters.get("port", "")):
         raise _malformed()
     return parameters
+
+
+def _unquoted(text: str) -> str:
+    """Docker's --env-file, for one, keeps the quotes around a value."""
+    return text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else text
 
 
 def _render(url: object) -> str:
@@ -100,14 +117,40 @@ def _parse_url(url: re.Match[str], *, is_sqlalchemy: bool) -> dict[str, str]:
     base = f"postgresql://{login.replace('@', '%40')}{at}{hosts}{url['path']}".replace(" ", "%20")
     decode = unquote_plus if is_sqlalchemy else unquote
     pairs = [pair.partition("=") for pair in url["query"].split("&") if pair]
-    return _parse(base, **_options([(decode(key), decode(value)) for key, _, value in pairs]))
+    options = _options([(decode(key), decode(value)) for key, _, value in pairs])
+    # A bare '?' or '&' in a password makes its tail look like an option, which must not be shown.
+    if "@" not in url["query"] and "password" not in options:
+        _refuse_unknown(options)
+    return _parse(base, **options)
+
+
+def _refuse_unknown(options: dict[str, str]) -> None:
+    from psycopg.pq import Conninfo
+
+    known = {option.keyword.decode() for option in Conninfo.get_defaults()}
+    for name in options:
+        if name in _SCHEMA_OPTIONS:
+            raise InvalidInputError(
+                f"The database URL's option '{name}' cannot be ignored. Remove it. To move helix-dbos's tables, "
+                "pass schema= or --schema. To find your own from ctx.db, add options=-csearch_path%3DNAME."
+            )
+        if name not in known and _OPTION_NAME.fullmatch(name):
+            raise InvalidInputError(
+                f"The database URL's option '{name}' is unknown to libpq, and ignoring it might not be safe. "
+                "Remove it, or use libpq's name for it."
+            )
 
 
 def _options(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """Translate a URL's query into libpq's words."""
-    options = {key: value for key, value in pairs if key not in _ASYNCPG_TUNING}
-    if ssl := options.pop("ssl", None):
-        options.setdefault("sslmode", _ASYNCPG_SSL.get(ssl.lower(), ssl))
+    options = {
+        key: value
+        for key, value in pairs
+        if key not in _OTHER_CLIENTS_TUNING and not (key in _SCHEMA_OPTIONS and value == "public")
+    }
+    ssl = options.pop("ssl", None)
+    if mode := options.get("sslmode", ssl):
+        options["sslmode"] = _SSL_MODES.get(mode.lower(), mode)
     hosts = [value for key, value in pairs if key == "host"]
     if len(hosts) > 1 or (hosts and re.fullmatch(r"[\w.-]+:\d+", hosts[0])):
         addresses = [host.partition(":") for host in hosts]

@@ -21,6 +21,17 @@ FORMS = [
         "postgresql+asyncpg://u:p@h:5/d?ssl=require&prepared_statement_cache_size=0",
         {**PLAIN, "sslmode": "require"},
     ),
+    ("postgresql://u:p@h:5/d?pgbouncer=true", PLAIN),
+    ("postgresql://u:p@h:5/d?schema=public&connection_limit=1&pool_timeout=0&pool=5", PLAIN),
+    ("postgres://u:p@h:5/d?sslmode=verify-full&supa=base-pooler.x", {**PLAIN, "sslmode": "verify-full"}),
+    ("postgres://u:p@h:5/d?sslmode=no-verify", {**PLAIN, "sslmode": "require"}),
+    (
+        "postgres://u:p@h:5/d?ssl=1&channel_binding=require",
+        {**PLAIN, "sslmode": "require", "channel_binding": "require"},
+    ),
+    ("postgres://u:p@h:5/d?ssl=false&sslmode=require", {**PLAIN, "sslmode": "require"}),
+    ('"postgresql://u:p@h:5/d"', PLAIN),
+    ("postgresql://u:p@h:5/d?options=-csearch_path%3Dshop", {**PLAIN, "options": "-csearch_path=shop"}),
     ("postgresql://u:p@h:5/d?application_name=a+b%20c", {**PLAIN, "application_name": "a+b c"}),
     (
         sqlalchemy.URL.create("postgresql", "u", ODD, "h", 5, "d", {"options": "-c work_mem=8MB"}),
@@ -72,6 +83,8 @@ def test_url_without_a_database_gets_the_one_libpq_would_choose(monkeypatch):
         "postgresql://u:hunter2/x@h/d",
         "postgresql://u:12/hunter2@h/d",
         "postgresql://u:hunter2?x@h/d",
+        "postgresql://u:x?hunter2=y@h/d",
+        "postgresql://h/d?password=x&hunter2",
         "postgresql://u:hunter2%zz@h/d",
         "postgresql://u:hunter2%ff@h/d",
         "postgresql://u:hunter2@h/d?nonsense=1",
@@ -86,6 +99,14 @@ def test_bad_url_is_refused_without_showing_its_password(url):
     with pytest.raises(InvalidInputError) as refusal:
         conninfo_of(url)
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize(
+    "option", ["schema=shop", "currentSchema=shop", "sslaccept=strict", "sslMode=require"]
+)
+def test_an_option_that_cannot_be_ignored_is_named(option):
+    with pytest.raises(InvalidInputError, match=f"option '{option.partition('=')[0]}'"):
+        conninfo_of(f"postgresql://u:p@h/d?pgbouncer=true&{option}")
 
 
 @pytest.mark.parametrize("name", ["helix", "_x", "My-App_2", "a" * 63])
