@@ -37,6 +37,7 @@ from helix_dbos.runtime.wiring import Runtime, open_runtime
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.model import Stop
 from helix_dbos.store.location import DatabaseUrl, conninfo_of
+from helix_dbos.store.login import Credentials, Login
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.frames import chunks_of
 
@@ -75,6 +76,8 @@ class Helix:
     Args:
         database_url: A Postgres URL, a SQLAlchemy URL or a libpq string.
         agents: The agents that may be started. A bare name is one that only other processes run.
+        credentials: A sync or async function that gives each new connection its password, or its
+            `(user, password)`, in place of the URL's.
         schema: The schema that `helix-dbos migrate` made.
         limits: The largest writes accepted.
         max_result_bytes: The largest answer to a client tool. By default 1 MB, or `max_state_bytes` if lower.
@@ -96,6 +99,7 @@ class Helix:
         database_url: DatabaseUrl,
         *,
         agents: Sequence[Agent[Any, Any] | str] = (),
+        credentials: Credentials | None = None,
         schema: str = "helix",
         limits: StoreLimits = _NO_LIMITS,
         max_result_bytes: int | None = None,
@@ -113,7 +117,7 @@ class Helix:
     ) -> None:
         self._catalog = Catalog(agents, worker=worker)
         self._settings = Settings(
-            conninfo=conninfo_of(database_url),
+            login=Login(conninfo_of(database_url), credentials),
             schema=schema,
             limits=limits,
             max_result_bytes=max_result_bytes,

@@ -39,16 +39,23 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def check_takes_one(function: Callable[..., Any], what: str, argument: str) -> None:
-    """Refuse a function that cannot be called with one positional argument."""
+def can_take(function: Callable[..., Any], count: int) -> bool:
+    """Whether a function can be called with so many positional arguments."""
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
-        return  # Some built-in functions do not say what they take.
+        return True  # Some built-in functions do not say what they take.
     try:
-        signature.bind(None)
+        signature.bind(*[None] * count)
     except TypeError:
-        raise InvalidInputError(f"{what} must take one argument, {argument}.") from None
+        return False
+    return True
+
+
+def check_takes_one(function: Callable[..., Any], what: str, argument: str) -> None:
+    """Refuse a function that cannot be called with one positional argument."""
+    if not can_take(function, 1):
+        raise InvalidInputError(f"{what} must take one argument, {argument}.")
 
 
 def receiver_of(function: Callable[..., Any]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import StoreLimits, check_count, check_seconds
 from helix_dbos.store.location import check_schema
+from helix_dbos.store.login import Login
 
 _DEFAULT_RESULT_BYTES = 1024 * 1024
 
@@ -16,7 +17,7 @@ _DEFAULT_RESULT_BYTES = 1024 * 1024
 class Settings:
     """See `Helix` for what each one means."""
 
-    conninfo: str = field(repr=False)
+    login: Login
     schema: str
     limits: StoreLimits
     max_result_bytes: int | None

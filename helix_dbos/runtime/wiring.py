@@ -87,10 +87,11 @@ class Runtime:
 @asynccontextmanager
 async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Runtime]:
     """Check the database, connect, and start working if this is a worker. Leaving drains and hands over."""
-    await preflight(settings.conninfo, settings.schema)
+    settings.login.loop = asyncio.get_running_loop()
+    await preflight(settings.login, settings.schema)
     async with AsyncExitStack() as stack:
         db = Database(
-            settings.conninfo, settings.schema, size=settings.pool_size, timeout=settings.database_timeout
+            settings.login, settings.schema, size=settings.pool_size, timeout=settings.database_timeout
         )
         await db.open()
         stack.push_async_callback(db.close)

@@ -14,6 +14,7 @@ from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from helix_dbos.errors import HelixError, TransportError
+from helix_dbos.store.login import Login, Refusal
 
 Row: TypeAlias = Any
 """A named tuple, whose fields are the columns that its query selects."""
@@ -39,8 +40,9 @@ class DriverFailure(Exception):
     server answered that it did not: for now (`outage`, `contended`) or for good (`size`, `rejected`).
     """
 
-    def __init__(self, kind: FailureKind, cause: BaseException) -> None:
+    def __init__(self, kind: FailureKind, cause: BaseException, refusal: Refusal | None = None) -> None:
         self.kind = kind
+        self.refusal = refusal
         self.cause = cause
         self.sqlstate = sqlstate_of(cause)
 
@@ -59,16 +61,22 @@ class DriverFailure(Exception):
     @property
     def reason(self) -> str:
         """The cause in words that hold no SQL, host or data."""
+        if self.refusal is not None:
+            return self.refusal.reason
         if self.sqlstate is None:
             return "the database could not be reached" if self.kind == "unsent" else "the connection was lost"
         with suppress(KeyError):
             return f"Postgres answered {psycopg.errors.lookup(self.sqlstate).__name__} ({self.sqlstate})"
         return f"Postgres answered SQLSTATE {self.sqlstate}"
 
+    def advice(self, repeat: str) -> str:
+        """What the caller should do: `repeat`, after any fix that has to come first."""
+        return f"{self.refusal.fix}, and then {repeat}." if self.refusal else f"{repeat.capitalize()}."
+
     def as_error(self, action: str) -> HelixError:
         """The typed error for a statement whose outcome does not matter, or was definite."""
         if self.kind not in ("size", "rejected"):
-            return TransportError(f"Could not {action}: {self.reason}. Try again.")
+            return TransportError(f"Could not {action}: {self.reason}. {self.advice('try again')}")
         fix = " Run: helix-dbos migrate --grant ROLE" if self.sqlstate == "42501" else ""
         return HelixError(f"Could not {action}: {self.reason}.{fix}", code="state_store_rejected")
 
@@ -130,11 +138,22 @@ async def query(db: Queryable, action: str, statement: str, /, **parameters: obj
     raise AssertionError("unreachable")
 
 
+def _connection_class(login: Login) -> type[psycopg.AsyncConnection[Row]]:
+    """The pool's only way to let someone else open its connections."""
+
+    class Connection(psycopg.AsyncConnection[Row]):
+        @classmethod
+        async def connect(cls, conninfo: str = "", **options: Any) -> Any:
+            return await login.connect_async(**options)
+
+    return Connection
+
+
 class Database:
     """A pool of autocommit connections. Every statement has a deadline, and none is ever prepared."""
 
-    def __init__(self, conninfo: str, schema: str, *, size: int = 10, timeout: float = 15.0) -> None:
-        self.conninfo = conninfo
+    def __init__(self, login: Login, schema: str, *, size: int = 10, timeout: float = 15.0) -> None:
+        self.login = login
         self.schema = schema
         self.timeout = timeout
         self._qualified: dict[str, str] = {}
@@ -142,8 +161,8 @@ class Database:
         self._warm: psycopg.AsyncConnection[Row] | None = None
         self._asking = 0
         self._pool: AsyncConnectionPool[psycopg.AsyncConnection[Row]] = AsyncConnectionPool(
-            conninfo,
-            kwargs=connection_options(conninfo) | {"autocommit": True, "row_factory": namedtuple_row},
+            connection_class=_connection_class(login),
+            kwargs=connection_options(login.conninfo) | {"autocommit": True, "row_factory": namedtuple_row},
             min_size=0,
             max_size=size,
             open=False,
@@ -197,7 +216,7 @@ class Database:
                 await self._pool.putconn(connection)
                 connection = await self._pool.getconn()
         except psycopg.Error as error:
-            raise DriverFailure("unsent", error) from error
+            raise DriverFailure("unsent", error, self.login.refusal) from error
         finally:
             self._asking -= 1
         return connection

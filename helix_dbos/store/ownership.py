@@ -136,5 +136,5 @@ async def request_stop(db: Database, key: int, run_id: str, stop: Stop) -> list[
     if lost:
         raise CommitOutcomeUnknownError(f"The stop may not have been stored: {last.reason}.") from last.cause
     raise CommitNotAppliedError(
-        f"The stop was not stored, because {last.reason}. Send it again."
+        f"The stop was not stored, because {last.reason}. {last.advice('send it again')}"
     ) from last.cause

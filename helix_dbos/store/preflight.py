@@ -8,16 +8,17 @@ from psycopg.rows import class_row
 from helix_dbos.errors import SetupError
 from helix_dbos.store import readiness
 from helix_dbos.store.location import check_schema
+from helix_dbos.store.login import Login
 from helix_dbos.store.migration_plan import dbos_migrations, our_migrations
 from helix_dbos.store.readiness import Survey
 
 
-async def preflight(conninfo: str, schema: str) -> None:
+async def preflight(login: Login, schema: str) -> None:
     """Raise a `SetupError` that names the fix, unless this release can run on the schema. Writes nothing."""
     check_schema(schema)
-    options = readiness.connection_options(conninfo)
+    options = readiness.connection_options(login.conninfo)
     try:
-        async with await psycopg.AsyncConnection.connect(conninfo, **options) as connection:
+        async with await login.connect_async(**options) as connection:
             cursor = connection.cursor(row_factory=class_row(Survey))
             [survey] = await (await cursor.execute(readiness.SURVEY, {"schema": schema})).fetchall()
             readiness.check_server(survey)
@@ -26,7 +27,7 @@ async def preflight(conninfo: str, schema: str) -> None:
             versions = await connection.execute(readiness.versions_query(schema, survey))
             [(ours, dbos)] = await versions.fetchall()
     except psycopg.Error as error:
-        raise readiness.connection_failure(error, conninfo) from error
+        raise readiness.connection_failure(error, login.conninfo, login.source) from error
     _check_versions(schema, ours=ours, dbos=dbos)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from helix_dbos.errors import SetupError
+from helix_dbos.store import login
 from helix_dbos.store.location import parameters_of
 from helix_dbos.store.queries import load_queries
 
@@ -76,21 +77,22 @@ def check_writable(survey: Survey) -> None:
         )
 
 
-def connection_failure(error: Exception, conninfo: str) -> SetupError:
-    """Explain a failed connection. libpq reports no SQLSTATE for one, so its text has to decide."""
-    reason = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
-    said = reason.rpartition("FATAL: ")[2].rpartition("failed: ")[2]
-    if 'database "' in said and "does not exist" in said:
+def connection_failure(error: Exception, conninfo: str, given: str = "in the database URL") -> SetupError:
+    """Explain a failed connection. `given` says where its credentials came from."""
+    said, refusal = login.last_words(error), login.refusal_of(error)
+    if refusal is login.NO_CREDENTIALS:
+        return SetupError(str(error), retryable=True)
+    if refusal is login.NO_ROOM:
+        return SetupError(f"Postgres refused the connection: {said}. {login.NO_ROOM.fix}.", retryable=True)
+    if refusal is login.NO_DATABASE:
         return SetupError(
             f"Postgres says that {said}. Correct the database URL, or create the database with "
             "CREATE DATABASE and then run: helix-dbos migrate"
         )
-    if "permission denied for database" in said:
+    if refusal is login.NO_ACCESS:
         return SetupError(f"Postgres refused the login: {said}. Grant the role CONNECT on that database.")
-    if any(sign in said for sign in ("password", "authentication", "pg_hba.conf", 'role "')):
-        return SetupError(
-            f"Postgres refused the login: {said}. Check the user and the password in the database URL."
-        )
+    if refusal is login.BAD_LOGIN:
+        return SetupError(f"Postgres refused the login: {said}. Check the user and the password {given}.")
     parameters = parameters_of(conninfo)
     address = ":".join(parameters[key] for key in ("host", "port") if key in parameters)
     return SetupError(

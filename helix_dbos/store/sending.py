@@ -149,4 +149,6 @@ def _definite(write: Write, failure: DriverFailure) -> HelixError:
         return write.largest[0].refused_by_postgres(write.largest[1])
     if failure.kind == "rejected":
         return failure.as_error(f"write to session '{write.session.id}'")
-    return CommitNotAppliedError(f"Nothing was written, because {failure.reason}. Send it again.")
+    return CommitNotAppliedError(
+        f"Nothing was written, because {failure.reason}. {failure.advice('send it again')}"
+    )

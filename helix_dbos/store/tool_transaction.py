@@ -1,7 +1,7 @@
 """The transaction behind `ctx.db`, in which a tool's own writes commit with its staged result."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
@@ -20,9 +20,14 @@ SQL = {name: text(statement) for name, statement in load_queries("tool_transacti
 
 def _tool_engine(db: Database, size: int) -> AsyncEngine:
     """A pool apart from the store's, so that tools cannot hold the connections that commits need."""
-    return create_async_engine(
-        sqlalchemy_url_of(db.conninfo),
-        connect_args=connection_options(db.conninfo),
+
+    def connect() -> Awaitable[psycopg.AsyncConnection[Any]]:
+        _, options = engine.dialect.create_connect_args(engine.url)  # They hold SQLAlchemy's type adapters.
+        return db.login.connect_async(**{**options, **connection_options(db.login.conninfo)})
+
+    engine = create_async_engine(
+        sqlalchemy_url_of(db.login.conninfo),
+        async_creator=connect,
         isolation_level="READ COMMITTED",
         pool_size=size,
         max_overflow=0,
@@ -30,6 +35,7 @@ def _tool_engine(db: Database, size: int) -> AsyncEngine:
         pool_pre_ping=True,
         hide_parameters=True,
     )
+    return engine
 
 
 def was_rolled_back_by_chance(error: BaseException | None) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from helix_dbos.client import HelixClient
 from helix_dbos.store.database import Database, DriverFailure
+from helix_dbos.store.login import Login
 from helix_dbos.testing import CuttingProxy
 from tests.faults import workload
 from tests.support.serving import serving
@@ -64,7 +65,7 @@ class Cluster:
         self.release = 0
         self.clients = []
         self.slots = [Slot(self, number) for number in range(size)]
-        self._db = Database(self.url, "helix", size=1, timeout=3)
+        self._db = Database(Login(self.url), "helix", size=1, timeout=3)
         self._takeovers = 0
 
     async def __aenter__(self):

@@ -12,6 +12,7 @@ from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.model import Stop
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
+from helix_dbos.store.login import Login
 from tests.faults import writes
 from tests.faults.contract import (
     APPLIED,
@@ -47,7 +48,7 @@ _WAITING = (
 
 @asynccontextmanager
 async def database(url, **options):
-    db = Database(url, "helix", **options)
+    db = Database(Login(url), "helix", **options)
     await db.open()
     try:
         yield db

@@ -14,6 +14,7 @@ from helix_dbos.session.model import Session
 from helix_dbos.session.stream import delta, number
 from helix_dbos.store import ownership, retention, stream_log
 from helix_dbos.store.database import Database
+from helix_dbos.store.login import Login
 from tests.performance.work import counting
 from tests.support.waiting import eventually
 
@@ -85,7 +86,7 @@ async def test_a_flush_reads_a_few_rows_for_each_session_in_it(helix_database_ur
     sessions = [
         replace(Session.new(str(key), "a"), key=key, run_id=owner, epoch=1) for key in range(1, count + 1)
     ]
-    db = Database(helix_database_url, "helix")
+    db = Database(Login(helix_database_url), "helix")
     add = """
         INSERT INTO {schema}.agent_sessions (id, agent, status, run_id, owner, epoch)
         SELECT n, 'a', 'active', %(owner)s, %(owner)s, 1 FROM generate_series(%(first)s::int, %(last)s::int) n

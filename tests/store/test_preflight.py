@@ -3,6 +3,7 @@ import pytest
 from helix_dbos.errors import SetupError
 from helix_dbos.store import readiness
 from helix_dbos.store.location import conninfo_of
+from helix_dbos.store.login import Login
 from helix_dbos.store.migration_plan import our_migrations
 from helix_dbos.store.migrator import migrate
 from helix_dbos.store.preflight import preflight
@@ -12,7 +13,7 @@ from tests.support.sql import as_role, changed, database_of, execute
 
 async def complaint(url, schema="helix"):
     with pytest.raises(SetupError) as refusal:
-        await preflight(conninfo_of(url), schema)
+        await preflight(Login(conninfo_of(url)), schema)
     return refusal.value
 
 
@@ -27,11 +28,11 @@ async def shared_complaint(url):
 
 async def test_current_or_newer_schema_passes_on_one_connection(proxy, helix_database_url):
     second_login = proxy.cut(b"user\0", skip=1)
-    await preflight(conninfo_of(proxy.url), "helix")
+    await preflight(Login(conninfo_of(proxy.url)), "helix")
     assert not second_login.fired
     execute(helix_database_url, "INSERT INTO helix.agent_migrations VALUES (999, 'later')")
     execute(helix_database_url, "UPDATE helix.dbos_migrations SET version = 9999")
-    await preflight(conninfo_of(helix_database_url), "helix")
+    await preflight(Login(conninfo_of(helix_database_url)), "helix")
 
 
 async def test_unreachable_server_is_named_and_retryable(proxy):
@@ -121,7 +122,7 @@ async def test_missing_privileges_name_the_grant_that_cures_them(make_role, heli
     assert "USAGE on the schema" in message
     assert message.endswith(f"run: helix-dbos migrate --grant {role}")
     migrate(helix_database_url, grant=role)
-    await preflight(conninfo_of(app_url), "helix")
+    await preflight(Login(conninfo_of(app_url)), "helix")
     execute(helix_database_url, f"REVOKE UPDATE ON helix.workflow_status FROM {role}")
     assert ": UPDATE on workflow_status. " in (await complaint(app_url)).message
 

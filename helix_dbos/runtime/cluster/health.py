@@ -43,6 +43,8 @@ class HealthCheck:
         try:
             await asyncio.wait_for(asyncio.shield(probe), HEALTH_SECONDS)
         except TimeoutError:
+            if refusal := self.db.login.refusal:
+                return f"No connection can be made, because {refusal.reason}. {refusal.fix}."
             return f"The database did not answer within {HEALTH_SECONDS} seconds."
         except HelixError as error:
             return error.message

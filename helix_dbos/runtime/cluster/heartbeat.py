@@ -61,9 +61,7 @@ class Heartbeat:
         asyncio.run(self._until_stopped())
 
     async def _until_stopped(self) -> None:
-        db = Database(
-            self._settings.conninfo, self._settings.schema, size=1, timeout=max(self._lease / 3, 1.5)
-        )
+        db = Database(self._settings.login, self._settings.schema, size=1, timeout=max(self._lease / 3, 1.5))
         await db.open()
         beating = asyncio.create_task(self._keep_beating(db))
         await asyncio.wrap_future(self._stopping)

@@ -21,8 +21,8 @@ class DbosEngine:
 
     def __init__(self, settings: Settings) -> None:
         self.engine = create_engine(
-            sqlalchemy_url_of(settings.conninfo),
-            connect_args=connection_options(settings.conninfo),
+            sqlalchemy_url_of(settings.login.conninfo),
+            connect_args=connection_options(settings.login.conninfo),
             pool_size=max(settings.pool_size // 2, 2),
             max_overflow=1,  # One replica at a time holds a connection for DBOS's own background jobs.
             pool_use_lifo=True,  # The backend that was just used has warm caches.
@@ -30,8 +30,9 @@ class DbosEngine:
         milliseconds = int(max(settings.failover_after / 2, 2) * 1000)
         self._limit = f"idle_in_transaction_session_timeout = {milliseconds}"
         self._connections: set[Any] = set()
+        self._login = settings.login
         self._closed = False
-        event.listen(self.engine, "do_connect", self._refuse_if_closed)
+        event.listen(self.engine, "do_connect", self._connect)
         event.listen(self.engine, "connect", self._limit_session)
         event.listen(self.engine, "close", lambda connection, _: self._connections.discard(connection))
         event.listen(self.engine, "checkout", _replace_if_lost)
@@ -39,9 +40,10 @@ class DbosEngine:
             if first.info["pooled"]:
                 event.listen(self.engine, "begin", self._limit_transaction)
 
-    def _refuse_if_closed(self, *_: Any) -> None:
+    def _connect(self, dialect: Any, record: Any, arguments: Any, options: dict[str, Any]) -> Any:
         if self._closed:
             raise SetupError("Helix has closed.")  # Not a driver's error, so DBOS does not try again.
+        return self._login.connect(**options)
 
     def _limit_session(self, connection: Any, record: Any) -> None:
         self._connections.add(connection)

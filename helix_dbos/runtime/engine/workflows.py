@@ -154,7 +154,9 @@ class Workflows:
             async with asyncio.timeout(self._settings.database_timeout):
                 return await in_thread(contextvars.Context().run, call, *args, **kwargs)
         except (TimeoutError, DBAPIError) as error:
-            raise TransportError("DBOS could not reach its database.") from error
+            refusal = self._settings.login.refusal
+            why = f": {refusal.reason}. {refusal.fix}" if refusal else ""
+            raise TransportError(f"DBOS could not reach its database{why}.") from error
 
 
 def _will_run(status: WorkflowStatus, live_versions: Set[str]) -> bool:

@@ -49,7 +49,7 @@ class Flusher:
     """
 
     def __init__(self, db: Database, owner: str) -> None:
-        self._db = Database(db.conninfo, db.schema, size=1, timeout=db.timeout)
+        self._db = Database(db.login, db.schema, size=1, timeout=db.timeout)
         self._owner = owner
         self._dirty: set[Buffer] = set()
         self._wake = asyncio.Event()
