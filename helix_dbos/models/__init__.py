@@ -1,6 +1,7 @@
 """The `Model` protocol, for providers of your own."""
 
 from helix_dbos.models.protocol import (
+    CallDelta,
     Delta,
     Model,
     ModelCapabilities,
@@ -10,4 +11,13 @@ from helix_dbos.models.protocol import (
     ToolSpec,
 )
 
-__all__ = ["Delta", "Model", "ModelCapabilities", "ModelEvent", "ModelReply", "ModelRequest", "ToolSpec"]
+__all__ = [
+    "CallDelta",
+    "Delta",
+    "Model",
+    "ModelCapabilities",
+    "ModelEvent",
+    "ModelReply",
+    "ModelRequest",
+    "ToolSpec",
+]

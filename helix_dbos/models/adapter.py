@@ -3,23 +3,24 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import cast
 
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
-from pydantic_ai.exceptions import ModelFeatureUnsupportedError
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from helix_dbos.errors import HelixError, ProviderError
-from helix_dbos.models.convert import HistoryConverter, to_reply
+from helix_dbos.models.clients import Clients
+from helix_dbos.models.convert import HistoryConverter, to_reply, to_usage
 from helix_dbos.models.failures import provider_error, secrets_of
-from helix_dbos.models.protocol import Delta, ModelEvent, ModelRequest
-from helix_dbos.models.providers import capabilities_of, serving_models, with_our_profile
+from helix_dbos.models.fitting import full_name
+from helix_dbos.models.protocol import ANSWERED_BY, CallDelta, Delta, ModelEvent, ModelRequest
+from helix_dbos.models.providers import capabilities_of, guarded, serving_models
+from helix_dbos.models.schemas import has_free_keys
+from helix_dbos.values.json import JsonObject
 
 _TURNS_TO_REACH_THE_SOCKET = 50
 
@@ -28,21 +29,29 @@ class ProviderModel:
     """Makes one provider request for each `stream`: retrying is the runtime's job.
 
     When `owned`, the model was built for this adapter, and `aclose` closes its client.
+    A fallback chain has the `name` of its first member.
     """
 
     def __init__(self, model: Model, *, owned: bool) -> None:
-        self.name = f"{model.system}:{model.model_name}"
+        self._members = serving_models(model)
+        self.name = full_name(self._members[0])
         self.capabilities = capabilities_of(model)
-        self._model = with_our_profile(model)
-        self._owned = owned
+        self._model = guarded(model)
+        self._clients = Clients([member.provider for member in self._members if member.provider], owned=owned)
         self._history = HistoryConverter()
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ModelEvent]:
-        """Yield the deltas and then the reply. A stream that was cut raises instead of giving a reply."""
+        """Yield the deltas and then the reply. A reply that did not finish gives its usage, and then raises."""
+        events: StreamedResponse | None = None
+        shown: defaultdict[int, int] = defaultdict(int)
         try:
-            async with AsyncExitStack() as stack:
-                events = await self._open(request, stack)
-                shown: defaultdict[int, int] = defaultdict(int)
+            await self._clients.make_ready()
+            async with model_request_stream(
+                self._model,
+                self._history.convert(request.messages),
+                model_settings=_settings(request),
+                model_request_parameters=_parameters(request),
+            ) as events:
                 try:
                     async for event in events:
                         if delta := _delta(event, shown):
@@ -51,52 +60,49 @@ class ProviderModel:
                     await _hang_up(events)
                     raise
             reply = to_reply(self._finished(events.get()))
-        except HelixError:
-            raise
         except Exception as error:
-            secrets = [key for leaf in serving_models(self._model) for key in secrets_of(leaf)]
+            if events is not None and (shown or events.usage.total_tokens):
+                yield to_usage(events.usage)
+            if isinstance(error, HelixError):
+                raise
+            secrets = [key for member in self._members for key in secrets_of(member)]
             # Without its cause, whose text may hold a key and would reach the logs in a traceback.
-            raise provider_error(error, self.name, secrets) from None
+            raise provider_error(error, self._name_in(events), secrets) from None
         yield reply
 
     async def aclose(self) -> None:
         """Close the client, unless it is the caller's."""
-        if self._owned:
-            async with self._model:
-                pass  # A provider closes the client that it made as its context ends.
+        await self._clients.aclose()
 
-    async def _open(self, request: ModelRequest, stack: AsyncExitStack) -> StreamedResponse:
-        history, parameters = self._history.convert(request.messages), _parameters(request)
-        settings = _settings(request)
-        if any(leaf.profile.get("tool_call_id_length") for leaf in serving_models(self._model)):
-            # Mistral's models take only ids of one shape. For the rest this pass could only add text.
-            _, prepared = self._model.prepare_request(settings, parameters)
-            history = self._model.prepare_messages(history, prepared)
-        opening = model_request_stream(
-            self._model, history, model_settings=settings, model_request_parameters=parameters
-        )
-        try:
-            return await stack.enter_async_context(opening)
-        except ModelFeatureUnsupportedError as refusal:
-            if request.force_tool is None or refusal.feature != "tool_choice":
-                raise
-        # Nothing was sent. Some models cannot be forced while they reason, so offer them that tool alone.
-        tools = [tool for tool in request.tools if tool.name == request.force_tool]
-        return await self._open(replace(request, tools=tools, force_tool=None), stack)
+    def _name_in(self, response: StreamedResponse | ai.ModelResponse | None) -> str:
+        """The member that began to answer or, before any has, all of them."""
+        notes = response and response.metadata
+        return (notes or {}).get(ANSWERED_BY) or ", ".join(map(full_name, self._members))
 
     def _finished(self, response: ai.ModelResponse) -> ai.ModelResponse:
+        """Refuse every ending that is not known to be that of a finished reply."""
+        name = self._name_in(response)
         if response.state == "suspended":
             raise ProviderError(
-                f"The model '{self.name}' put its reply off until later. "
+                f"The model '{name}' put its reply off until later. "
                 "Turn off background mode and provider-run tools in model_settings.",
                 code="provider_rejected",
             )
-        if response.state != "complete":
-            raise ProviderError(f"The stream from the model '{self.name}' ended before its reply did.")
-        if response.finish_reason == "error":
-            reason = (response.provider_details or {}).get("finish_reason", "error")
-            raise ProviderError(f"The model '{self.name}' gave up on its reply: {reason}.")
+        reason = response.finish_reason
+        their_reason = (response.provider_details or {}).get("finish_reason")
+        if reason == "error" or (reason is None and their_reason):
+            raise ProviderError(f"The model '{name}' gave up on its reply: {their_reason or reason}.")
+        reason_due = any(full_name(member) == name and _gives_reasons(member) for member in self._members)
+        if response.state != "complete" or (reason is None and reason_due):
+            raise ProviderError(f"The stream from the model '{name}' ended before its reply did.")
+        if reason == "tool_call" and not response.tool_calls:
+            raise ProviderError(f"The model '{name}' stopped to call a tool, but no call arrived.")
         return response
+
+
+def _gives_reasons(model: Model) -> bool:
+    """pydantic-ai's own providers say why each reply ended. Test models and a caller's classes need not."""
+    return model.provider is not None and model.request_stream.__module__.startswith("pydantic_ai.")
 
 
 async def _hang_up(events: StreamedResponse) -> None:
@@ -116,7 +122,7 @@ async def _hang_up(events: StreamedResponse) -> None:
 
 
 def _settings(request: ModelRequest) -> ModelSettings:
-    settings = {"framing_announcement": "never", **request.settings, "max_retries": 0}
+    settings = {"framing_announcement": "never", **request.settings}
     if request.force_tool is not None:
         settings["tool_choice"] = [request.force_tool]
     return cast(ModelSettings, settings)
@@ -128,22 +134,37 @@ def _parameters(request: ModelRequest) -> ModelRequestParameters:
         instruction_parts=[ai.InstructionPart(request.instructions)] if request.instructions.strip() else [],
         function_tools=[
             ToolDefinition(
-                name=tool.name, description=tool.description, parameters_json_schema=tool.parameters
+                name=tool.name,
+                description=tool.description,
+                parameters_json_schema=tool.parameters,
+                strict=_strictness(tool.parameters),
             )
             for tool in request.tools
         ],
         output_mode="text" if schema is None else "native",
-        output_object=None if schema is None else OutputObjectDefinition(schema, name="output"),
+        output_object=None
+        if schema is None
+        else OutputObjectDefinition(schema, name="output", strict=_strictness(schema)),
     )
 
 
-def _delta(event: ai.ModelResponseStreamEvent, shown: defaultdict[int, int]) -> Delta | None:
+def _strictness(schema: JsonObject) -> bool | None:
+    """Leave the choice of strict mode to pydantic-ai, unless it would close an object that has free keys."""
+    return False if has_free_keys(schema) else None
+
+
+def _delta(event: ai.ModelResponseStreamEvent, shown: defaultdict[int, int]) -> Delta | CallDelta | None:
     """The new text in an event. `shown` counts each part's characters, since a part may start again."""
+    delta: Delta | CallDelta
     match event:
         case ai.PartStartEvent(part=ai.TextPart() | ai.ThinkingPart() as part):
             delta = Delta(part.content[shown[event.index] :], isinstance(part, ai.ThinkingPart))
         case ai.PartDeltaEvent(delta=ai.TextPartDelta() | ai.ThinkingPartDelta() as change):
             delta = Delta(change.content_delta or "", isinstance(change, ai.ThinkingPartDelta))
+        case ai.PartStartEvent(part=ai.ToolCallPart() as call):
+            delta = CallDelta(f"{call.tool_name}{call.args or ''}"[shown[event.index] :])
+        case ai.PartDeltaEvent(delta=ai.ToolCallPartDelta() as more):
+            delta = CallDelta(f"{more.tool_name_delta or ''}{more.args_delta or ''}")
         case _:
             return None
     shown[event.index] += len(delta.text)

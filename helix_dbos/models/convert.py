@@ -1,19 +1,25 @@
 """Our messages as pydantic-ai's, and its responses as our replies."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_ai import messages as ai
+from pydantic_ai.usage import RequestUsage
 
 from helix_dbos.limits import Usage
 from helix_dbos.messages import File, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from helix_dbos.models.protocol import ModelReply
+from helix_dbos.models.protocol import ANSWERED_BY, ORIGINAL_ID, ModelReply
 from helix_dbos.values.json import JsonObject, dumps, to_json_object
 
 _Converted: TypeAlias = ai.ModelResponse | ai.ModelRequestPart | None
+
+ORIGINAL_IDS = "original_ids"
+"""In a response's metadata: for each stored call id that is not the model's own, the one that is."""
+TOOL_NAMES = "tool_names"
+"""In a response's metadata: each tool's name, by the name under which the model was offered it."""
 
 _OPAQUE_TYPE = "provider_part"
 _PART: TypeAdapter[ai.ModelResponsePart] = TypeAdapter(
@@ -97,7 +103,20 @@ def _response(message: Message) -> ai.ModelResponse | None:
     origin = message.metadata.get("provider")
     origin = origin if isinstance(origin, dict) else {}
     known = {name: origin[name] for name in (*_ORIGIN_FIELDS, "provider_details") if name in origin}
-    return ai.ModelResponse(parts, timestamp=message.created_at, **known)
+    ids = _original_ids(message.calls)
+    notes = {ANSWERED_BY: origin.get(ANSWERED_BY), ORIGINAL_IDS: ids} if ids else None
+    return ai.ModelResponse(parts, timestamp=message.created_at, metadata=notes, **known)
+
+
+def _original_ids(calls: Sequence[ToolCall]) -> dict[str, str]:
+    """Calls of one reply that shared an id keep their stored ones, or their results could not be told apart."""
+    ids: dict[str, str] = {}
+    taken = {call.tool_call_id for call in calls}
+    for call in calls:
+        if (original := (call.provider or {}).get(ORIGINAL_ID)) and original not in taken:
+            ids[call.tool_call_id] = original
+            taken.add(original)
+    return ids
 
 
 def _response_part(part: Part) -> ai.ModelResponsePart | None:
@@ -136,16 +155,22 @@ def to_reply(response: ai.ModelResponse) -> ModelReply:
         for name, value in (response.provider_details or {}).items()
         if name not in _UNUSED_DETAILS
     }
-    usage, reason = response.usage, response.finish_reason
+    notes, reason = response.metadata or {}, response.finish_reason
+    origin[ANSWERED_BY] = notes.get(ANSWERED_BY)
     return ModelReply(
-        parts=[_our_part(part) for part in response.parts],
-        usage=Usage(1, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens),
+        parts=[_our_part(part, notes.get(TOOL_NAMES, {})) for part in response.parts],
+        usage=to_usage(response.usage),
         finish_reason=reason if reason in ("length", "content_filter") else "stop",
         provider=to_json_object({name: value for name, value in origin.items() if value}, "The response"),
     )
 
 
-def _our_part(part: ai.ModelResponsePart) -> Part:
+def to_usage(usage: RequestUsage) -> Usage:
+    """Return what one request used."""
+    return Usage(1, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
+
+
+def _our_part(part: ai.ModelResponsePart, tool_names: Mapping[str, str]) -> Part:
     match part:
         case ai.TextPart():
             return Text(part.content, _provider_fields(part))
@@ -153,7 +178,8 @@ def _our_part(part: ai.ModelResponsePart) -> Part:
             return Reasoning(part.content, _provider_fields(part))
         case ai.ToolCallPart():
             arguments = part.args or {}  # Providers send nothing for a call without arguments.
-            return ToolCall(part.tool_call_id, part.tool_name, arguments, provider=_provider_fields(part))
+            name = tool_names.get(part.tool_name, part.tool_name)
+            return ToolCall(part.tool_call_id, name, arguments, provider=_provider_fields(part))
     return Opaque({"type": _OPAQUE_TYPE, "part": _PART.dump_python(part, mode="json")})
 
 

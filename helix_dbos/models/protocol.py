@@ -9,6 +9,11 @@ from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Part
 from helix_dbos.values.json import JsonObject
 
+ANSWERED_BY = "answered_by"
+"""In a reply's `provider`: the `provider:name` of the model that gave it, which may be a fallback."""
+ORIGINAL_ID = "original_id"
+"""In a stored call's `provider`: the id that the model gave it, if it had to be stored under another."""
+
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
@@ -46,6 +51,13 @@ class Delta:
 
 
 @dataclass(frozen=True, slots=True)
+class CallDelta:
+    """The next piece of a tool call. Readers do not see it, but it counts towards the size of the reply."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class ModelReply:
     """A finished reply. `provider` is stored in the message's metadata, under that name."""
 
@@ -55,7 +67,7 @@ class ModelReply:
     provider: JsonObject | None = None
 
 
-ModelEvent: TypeAlias = Delta | ModelReply
+ModelEvent: TypeAlias = Delta | CallDelta | Usage | ModelReply
 
 
 class Model(Protocol):
@@ -64,6 +76,7 @@ class Model(Protocol):
     def stream(self, request: ModelRequest) -> AsyncIterator[ModelEvent]:
         """Yield any deltas and then the reply. Raise `ProviderError` on failure.
 
-        A stream that ends without a `ModelReply` counts as cut, and is tried again.
+        A stream that ends without a `ModelReply` counts as cut, and is tried again. If a request fails
+        after the provider has billed it, yield its `Usage` before raising.
         """
         ...

@@ -1,6 +1,7 @@
 """Building pydantic-ai's models, and reading and adjusting their profiles."""
 
 import os
+import sys
 from typing import Any, cast
 
 from pydantic_ai.exceptions import UserError
@@ -8,9 +9,10 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles import ModelProfile
-from pydantic_ai.providers import infer_provider_class
+from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 
 from helix_dbos.errors import SetupError, describe
+from helix_dbos.models.fitting import FittedModel
 from helix_dbos.models.protocol import ModelCapabilities
 
 
@@ -23,7 +25,7 @@ def build_model(provider: str, name: str) -> Model | None:
     except ValueError:
         return None
     try:
-        return infer_model(f"{provider}:{name}")
+        return infer_model(f"{provider}:{name}", _build_provider)
     except ImportError:
         raise
     except Exception as error:
@@ -31,6 +33,18 @@ def build_model(provider: str, name: str) -> Model | None:
         missing = [variable for variable in provider_class.credential_env_vars if variable in reason]
         fix = f"Set {missing[0]} to your API key." if missing else reason
         raise SetupError(f"The model '{provider}:{name}' is not set up. {fix}") from error
+
+
+def _build_provider(name: str) -> Provider[Any]:
+    if name == "openrouter":
+        from pydantic_ai.providers.openrouter import OpenRouterProvider
+
+        return OpenRouterProvider(base_url=os.environ.get("OPENROUTER_BASE_URL"))
+    provider = infer_provider(name)
+    if name == "bedrock":
+        # boto3 cannot be told for one request not to retry. The first handler to answer decides.
+        provider.client.meta.events.register_first("needs-retry.bedrock-runtime", lambda **_: False)
+    return provider
 
 
 def _compatible_model(name: str) -> Model:
@@ -56,28 +70,40 @@ def serving_models(model: Model) -> list[Model]:
     return serving_models(model.wrapped) if isinstance(model, WrapperModel) else [model]
 
 
-def with_our_profile(model: Model) -> Model:
-    """Return a model that reports cut streams and leaves capabilities to the agent.
+def guarded(model: Model) -> Model:
+    """Return a model whose every member has its requests fitted and its streams checked.
 
-    The caller's object is not changed: this is a shallow copy that shares its client.
+    The caller's objects are not changed: these are shallow copies that share their clients.
     """
-    changes: dict[str, Any]
     if isinstance(model, FallbackModel):
-        changes = {"models": [with_our_profile(member) for member in model.models]}
-    elif isinstance(model, WrapperModel):
-        changes = {"wrapped": with_our_profile(model.wrapped)}
-    elif model.provider is None:
-        return model
-    else:
-        profile = {
-            "openai_chat_streaming_requires_finish_reason": True,
-            **model.profile,
-            # An agent asks for these only if its capabilities allow, and those may overrule the profile.
-            "supports_json_schema_output": True,
-            "supports_forced_tool_choice": True,
-        }
-        changes = {"profile": profile, "_profile": profile}
-    copy = object.__new__(type(model))
+        return _copy(model, type(model), models=[guarded(member) for member in model.models])
+    if isinstance(model, WrapperModel):
+        return _copy(model, type(model), wrapped=guarded(model.wrapped))
+    if model.provider is None:
+        return FittedModel(model)
+    profile = {
+        "openai_chat_streaming_requires_finish_reason": True,
+        **model.profile,
+        # A server that sends usage more than once sends running totals.
+        "openai_chat_streaming_repeats_usage_totals": True,
+        # An agent asks for these only if its capabilities allow, and those may overrule the profile.
+        "supports_json_schema_output": True,
+        "supports_forced_tool_choice": True,
+    }
+    return FittedModel(_copy(model, _repairing_class(model), profile=profile))
+
+
+def _repairing_class(model: Model) -> type[Model]:
+    # The OpenAI SDK may be absent, and is slow to import. A model that uses it has imported it already.
+    if isinstance(model, getattr(sys.modules.get("pydantic_ai.models.openai"), "OpenAIChatModel", ())):
+        from helix_dbos.models.compatible import with_repairs
+
+        return with_repairs(type(model))
+    return type(model)
+
+
+def _copy(model: Model, kind: type[Model], **changes: object) -> Model:
+    copy = object.__new__(kind)
     vars(copy).update(vars(model), **changes)
     return copy
 

@@ -22,7 +22,9 @@ def one_certificate(tmp_path_factory):
 def no_real_provider(monkeypatch, one_certificate):
     """Keep a developer's own keys and endpoints out of these tests."""
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_")):
+        if name.startswith(
+            ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "OPENROUTER_", "AZURE_", "OLLAMA_", "AWS_")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("SSL_CERT_FILE", one_certificate)

@@ -105,7 +105,6 @@ class Forecast(BaseModel):
     degrees: int | None = None
 
 
-@only("chat", "responses", "anthropic", "google")
 async def test_answer_in_text_is_forced_into_the_output_type_either_way(server, helix_database_url):
     answer = '{"sky": "blue"}'
     server.answer(Turn("Blue"), Turn(WireCall("c1", "__finish__", answer)), Turn("Blue"), Turn(answer))

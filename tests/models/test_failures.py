@@ -1,15 +1,24 @@
 """Every way that a provider fails is one typed error, after exactly one request."""
 
 import json
-import re
 import traceback
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import pytest
 
-from tests.models.talk import TOOLS, ask, failure_of, only
-from tests.support.provider_protocols import Thought, Turn, WireCall, sse
+from helix_dbos.errors import ProviderError
+from helix_dbos.limits import Usage
+from tests.models.talk import TOOLS, ask, failure_of, only, request
+from tests.support.provider_protocols import (
+    CACHED_TOKENS,
+    INPUT_TOKENS,
+    OUTPUT_TOKENS,
+    Thought,
+    Turn,
+    WireCall,
+    sse,
+)
 from tests.support.provider_servers import API_KEY, Cut, Failure
 
 LONG_TURN = Turn(Thought("Let me see", "c2ln"), "Red wine", WireCall("c1", "weather", '{"city": "Oslo"}'))
@@ -19,7 +28,7 @@ LONG_TURN = Turn(Thought("Let me see", "c2ln"), "Red wine", WireCall("c1", "weat
 async def test_stream_cut_at_any_event_or_inside_one_is_never_a_reply(server, model, ending):
     body = server.protocol.stream(LONG_TURN)
     last = body.index(server.protocol.final_marker.encode())
-    ends = [0, *(gap.end() for gap in re.finditer(b"\n\n", body[:last]))]
+    ends = [0, *(end for end in server.protocol.event_ends(body) if end <= last)]
     places = [*ends, *(end + 60 for end in ends)] if ending == "eof" else [0, ends[2] + 60, ends[-1]]
     for count, keep in enumerate(places, start=1):
         server.answer(Cut(LONG_TURN, keep, ending))
@@ -63,7 +72,7 @@ async def test_spent_quota_is_not_worth_retrying(server, model):
 async def test_error_event_in_mid_stream_is_retryable(server, model):
     turn = Turn("Red wine")
     start = server.protocol.stream(turn)[: server.cut_after(turn, "Red ").keep]
-    server.answer(start + sse(server.protocol.error(Failure(529, "Overloaded"))))
+    server.answer(start + server.protocol.error_event(Failure(529, "Overloaded")))
     error = await failure_of(model)
     assert (error.code, "Overloaded" in error.message) == ("provider_unavailable", True)
 
@@ -97,3 +106,44 @@ async def test_keys_that_a_server_echoes_are_in_no_message_or_traceback(server, 
     shown = json.dumps(error.to_json()) + "".join(traceback.format_exception(error))
     assert "Bad key *** or *** for http://***@proxy/" in shown
     assert not any(secret in shown for secret in secrets)
+
+
+async def usage_before_failure(model):
+    usages = []
+    with pytest.raises(ProviderError):
+        async for event in model.stream(request()):
+            usages += [event] if isinstance(event, Usage) else []
+    return usages
+
+
+async def test_ending_that_we_do_not_know_is_retryable_and_its_usage_is_counted(server, model):
+    server.answer(*[Turn("The total is 1", finish="OTHER")] * 2)
+    error = await failure_of(model)
+    assert (error.code, "OTHER" in error.message) == ("provider_unavailable", True)
+    assert await usage_before_failure(model) == [Usage(1, INPUT_TOKENS, OUTPUT_TOKENS, CACHED_TOKENS)]
+
+
+@only("google")
+async def test_malformed_call_with_no_content_is_counted(server, model):
+    usage = {"promptTokenCount": 30, "thoughtsTokenCount": 7}
+    server.answer(sse({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}], "usageMetadata": usage}))
+    assert await usage_before_failure(model) == [Usage(1, 30, 7)]
+
+
+async def test_cut_stream_counts_as_a_request_and_an_error_status_does_not(server, model):
+    server.answer(server.cut_after(Turn("Red wine"), "Red "), Failure(503))
+    assert [usage.requests for usage in await usage_before_failure(model)] == [1]
+    assert await usage_before_failure(model) == []
+
+
+@only("compatible")
+async def test_compatible_servers_errors_are_read_by_their_meaning(server, model):
+    expected = [
+        (Failure(501, "Unsupported content type"), "provider_rejected"),
+        (Failure(500, "image input is not supported - hint: provide the mmproj"), "provider_rejected"),
+        (Failure(500, "the request exceeds the available context size"), "provider_context_exceeded"),
+        (Failure(400, "Failed to call a function.", "tool_use_failed"), "provider_unavailable"),
+    ]
+    for failure, code in expected:
+        server.answer(failure)
+        assert (await failure_of(model)).code == code, failure

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from helix_dbos.messages import File, Message, Opaque, Reasoning, Text, ToolCall
+from helix_dbos.messages import File, Message, Opaque, Reasoning, Text, ToolCall, ToolResult
+from helix_dbos.models import ToolSpec
 from helix_dbos.models.resolve import resolve_model
 from tests.models.talk import CITY, TOOLS, ask, failure_of, last_history, only, result, stored, user
 from tests.support.provider_protocols import PROTOCOLS, Thought, Turn, WireCall
@@ -82,7 +83,7 @@ async def test_replies_with_nothing_to_say_are_left_out(server, model):
     assert last_history(server) == [("user", "Hi")] * 4 + [("user", "Well?")]
 
 
-@only("responses", "anthropic", "google")
+@only("responses", "anthropic", "google", "bedrock")
 @pytest.mark.parametrize("call_id", ["c1", "c1_renamed"])
 async def test_signed_and_redacted_reasoning_goes_back_unchanged_and_in_order(server, model, call_id):
     server.answer(SIGNED_TURN, OK)
@@ -150,6 +151,7 @@ async def test_call_ids_take_the_shape_that_mistral_models_need(server):
     assert call[1] == answer[1] and re.fullmatch("[A-Za-z0-9]{9}", call[1])
 
 
+@only(*(name for name in PROTOCOLS if name not in ("azure", "bedrock")))
 async def test_attachments_go_out_as_the_providers_own_blocks(server, model):
     server.answer(OK)
     picture, paper = (base64.b64encode(data).decode() for data in (b"PNG bytes", b"PDF bytes"))
@@ -214,3 +216,54 @@ async def test_document_on_a_private_address_is_not_downloaded(server, model):
     error = await failure_of(model, user(File(media_type="application/pdf", url=f"{server.url}/paper.pdf")))
     assert error.code == "provider_rejected" and "private" in error.message
     assert not server.hung_up.is_set()
+
+
+@only("google")
+async def test_gemini_is_offered_a_tool_that_begins_with_a_digit_under_another_name(server, model):
+    names = ["2fa_check", "tool_2fa_check", "9" * 64, "-x"]
+    tools = [ToolSpec(name, "Check it.", CITY) for name in names]
+    server.answer(OK)
+    await ask(model, tools=tools, force_tool="2fa_check")
+    offered = [each["name"] for tool in server.requests[0]["tools"] for each in tool["functionDeclarations"]]
+    assert len(set(offered)) == 4 and all(re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name) for name in offered)
+    assert server.protocol.forced_tool(server.requests[0]) == offered[0]
+    server.answer(Turn(*(WireCall(f"c{index}", name, "{}") for index, name in enumerate(offered))), OK)
+    reply = stored(await ask(model, tools=tools))
+    assert [call.tool_name for call in reply.calls] == names
+    results = [
+        Message("tool", (ToolResult(call.tool_call_id, call.tool_name, "OK"),)) for call in reply.calls
+    ]
+    await ask(model, user("Hi"), reply, *results, tools=tools)
+    _, asked, answered = server.requests[-1]["contents"]
+    assert [part["functionCall"]["name"] for part in asked["parts"]] == offered
+    assert [part["functionResponse"]["name"] for part in answered["parts"]] == offered
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [{"type": "object", "additionalProperties": {"type": "integer"}}, {"type": "object"}],
+    ids=["dict of int", "any object"],
+)
+async def test_object_with_free_keys_is_never_closed_by_strict_mode(server, model, counts):
+    schema = {"type": "object", "properties": {"counts": counts}, "required": ["counts"]}
+    server.answer(OK, OK)
+    await ask(model, output_schema=schema)
+    await ask(model, tools=[ToolSpec("tally", "Count.", schema)])
+    for body in server.requests:
+        sent = json.dumps(body).replace("\\", "")
+        start = sent.index("{", sent.index('"counts":'))
+        assert json.JSONDecoder().raw_decode(sent, start)[0].get("additionalProperties") is not False
+        assert '"strict": true' not in sent
+
+
+@only("bedrock")
+async def test_bedrock_gets_attachments_by_their_format(server, model):
+    server.answer(OK)
+    await ask(
+        model,
+        user(
+            "Look", File(media_type="image/png", data=b"PNG"), File(media_type="application/pdf", data=b"PDF")
+        ),
+    )
+    _, (_, picture), (_, paper) = last_history(server)
+    assert (picture["image"]["format"], paper["document"]["format"]) == ("png", "pdf")

@@ -1,11 +1,13 @@
 """What `model=` accepts, and what is done with a model that the caller built."""
 
+import asyncio
 import gc
 import subprocess
 import sys
 import weakref
 
 import pytest
+from openai import AsyncOpenAI
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models.anthropic import AnthropicModel
@@ -15,13 +17,14 @@ from pydantic_ai.models.google import GoogleModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.google import GoogleProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from helix_dbos.errors import InvalidInputError, SetupError
 from helix_dbos.messages import Message, Opaque, Text
 from helix_dbos.models import ModelCapabilities
 from helix_dbos.models.resolve import resolve_model
 from helix_dbos.testing.scripted import ScriptedModel
-from tests.models.talk import CITY, ask, failure_of, only, stored, user
+from tests.models.talk import CITY, TOOLS, ask, failure_of, only, stored, user
 from tests.support.provider_protocols import Turn
 from tests.support.provider_servers import Failure
 
@@ -198,3 +201,57 @@ async def test_each_message_is_converted_once_and_forgotten_with_it():
     messages.clear()
     gc.collect()
     assert converted() is None
+
+
+@only("anthropic")
+async def test_soonest_member_of_a_fallback_chain_decides_the_wait(server):
+    late, soon = (Failure(429, headers={"Retry-After": seconds}) for seconds in ("900", "7"))
+    async with FallbackModel("anthropic:claude-sonnet-4-6", "anthropic:claude-haiku-4-5") as chain:
+        model = resolve_model(chain)
+        server.answer(late, Failure(529), late, soon, Failure(401), late)
+        errors = [await failure_of(model) for _ in range(3)]
+    assert [(error.retryable, error.retry_after) for error in errors] == [
+        (True, None),
+        (True, 7),
+        (True, 900),
+    ]
+
+
+@only("anthropic")
+async def test_each_thinking_member_of_a_fallback_chain_is_offered_the_forced_tool_alone(server):
+    settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 1024}}
+    async with FallbackModel("anthropic:claude-sonnet-4-6", "anthropic:claude-haiku-4-5") as chain:
+        server.answer(Failure(529), Turn("OK"))
+        reply = await ask(resolve_model(chain), tools=TOOLS, force_tool="__finish__", settings=settings)
+    assert [[tool["name"] for tool in body["tools"]] for body in server.requests] == [["__finish__"]] * 2
+    assert reply.provider["answered_by"] == "anthropic:claude-haiku-4-5"
+
+
+@only("chat", "responses", "anthropic", "google")
+async def test_callers_model_works_in_one_event_loop_after_another(server):
+    theirs = built_by_the_caller(server)
+
+    async def one_run():
+        model = resolve_model(theirs)
+        try:
+            return (await ask(model)).parts[0].text
+        finally:
+            await model.aclose()
+
+    for text in ("One", "Two", "Three"):
+        server.answer(Turn(text))
+        assert await asyncio.to_thread(asyncio.run, one_run()) == text
+    assert len(server.requests) == 3
+
+
+@only("chat")
+async def test_callers_own_client_that_kept_a_dead_connection_is_worth_another_try(server):
+    model = resolve_model(OpenAIChatModel("local", provider=OpenAIProvider(openai_client=AsyncOpenAI())))
+    server.answer(*[Turn("Hi")] * 3)
+
+    async def after_one_failure():
+        assert (await failure_of(model)).retryable
+        return await ask(model)
+
+    await asyncio.to_thread(asyncio.run, ask(model))
+    assert (await asyncio.to_thread(asyncio.run, after_one_failure())).parts[0].text == "Hi"

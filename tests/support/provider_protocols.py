@@ -1,12 +1,18 @@
-"""The four providers' wire formats: how each streams a reply, and where a request holds its history.
+"""The providers' wire formats: how each streams a reply, and where a request holds its history.
 
 `history` reads a request into tuples that are the same for every provider:
 `("user", text)`, `("assistant", text)`, `("call", id, name, arguments)`, `("result", id, content)`,
 `("thought", text, signature)` and `("file", the provider's own form)`.
 """
 
+import base64
 import json
+import os
+import re
+import struct
+import zlib
 from dataclasses import dataclass
+from types import MappingProxyType
 
 INPUT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 30, 20, 7
 
@@ -27,7 +33,10 @@ class WireCall:
 
 
 class Turn:
-    """A reply: text, `Thought` and `WireCall` blocks in order. `finish` is stop, length or filter."""
+    """A reply: text, `Thought` and `WireCall` blocks in order. `finish` is stop, length or filter.
+
+    Any other `finish` goes out as it is, in the provider's own field.
+    """
 
     def __init__(self, *blocks, finish="stop"):
         self.blocks = blocks
@@ -51,7 +60,19 @@ def _blocks(content):
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-class Chat:
+class Protocol:
+    """What most providers share: server-sent events, and errors that are told apart by their bodies."""
+
+    other_variables = MappingProxyType({})
+
+    def event_ends(self, body):
+        return [gap.end() for gap in re.finditer(b"\n\n", body)]
+
+    def error_event(self, failure):
+        return sse(self.error(failure))
+
+
+class Chat(Protocol):
     model = "openai-chat:gpt-4o"
     url_variable, key_variable = "OPENAI_BASE_URL", "OPENAI_API_KEY"
     base_path, path = "/v1", "/v1/chat/completions"
@@ -118,6 +139,36 @@ class Compatible(Chat):
     too_long = ("the request exceeds the available context size, try increasing it", None)
 
 
+class Ollama(Compatible):
+    model = "ollama:qwen3"
+    url_variable, key_variable = "OLLAMA_BASE_URL", "OLLAMA_API_KEY"
+
+
+class OpenRouter(Chat):
+    model = "openrouter:openai/gpt-4o"
+    url_variable, key_variable = "OPENROUTER_BASE_URL", "OPENROUTER_API_KEY"
+    too_long = ("This endpoint's maximum context length is 128000 tokens. However, you requested more.", None)
+
+    def stream(self, turn):
+        return b": OPENROUTER PROCESSING\n\n" + super().stream(turn)
+
+    def error(self, failure):
+        return {"error": {"code": failure.status, "message": failure.message}}
+
+
+class Azure(Chat):
+    model = "azure:gpt-4o"
+    url_variable, key_variable = "AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY"
+    other_variables = MappingProxyType({"OPENAI_API_VERSION": "2024-10-21"})
+    base_path, path = "", "/openai/deployments/gpt-4o/chat/completions?api-version=2024-10-21"
+
+    def stream(self, turn):
+        """The content filter's verdict on the prompt comes first, in a chunk whose other fields are blank."""
+        blank = {"id": "", "object": "", "created": 0, "model": "", "choices": []}
+        verdict = {"prompt_filter_results": [{"prompt_index": 0, "content_filter_results": {}}]}
+        return sse(blank | verdict) + super().stream(turn)
+
+
 class Responses(Chat):
     model = "openai:gpt-5.4"
     path = "/v1/responses"
@@ -141,7 +192,8 @@ class Responses(Chat):
             "input_tokens_details": {"cached_tokens": CACHED_TOKENS},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
-        reason = {"length": "max_output_tokens", "filter": "content_filter"}.get(turn.finish)
+        reasons = {"stop": None, "calls": None, "length": "max_output_tokens", "filter": "content_filter"}
+        reason = reasons.get(turn.finish, turn.finish)
         status = "incomplete" if reason else "completed"
         last = {"status": status, "output": items, "usage": usage}
         last["incomplete_details"] = reason and {"reason": reason}
@@ -193,7 +245,7 @@ class Responses(Chat):
                         yield (item["role"], block["text"]) if "text" in block else ("file", block)
 
 
-class Anthropic:
+class Anthropic(Protocol):
     model = "anthropic:claude-sonnet-4-6"
     url_variable, key_variable = "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"
     base_path, path = "", "/v1/messages"
@@ -211,7 +263,8 @@ class Anthropic:
             events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
             events.append({"type": "content_block_stop", "index": index})
         reasons = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens", "filter": "refusal"}
-        last = {"delta": {"stop_reason": reasons[turn.finish]}, "usage": {"output_tokens": OUTPUT_TOKENS}}
+        ending = {"stop_reason": reasons.get(turn.finish, turn.finish)}
+        last = {"delta": ending, "usage": {"output_tokens": OUTPUT_TOKENS}}
         return sse(*events, {"type": "message_delta", **last}, {"type": "message_stop"})
 
     def _block(self, block):
@@ -261,7 +314,7 @@ class Anthropic:
                         yield "file", block
 
 
-class Google:
+class Google(Protocol):
     """Gemini signs the part that follows a thought, so a redacted thought is only that signature."""
 
     model = "google:gemini-3-flash-preview"
@@ -288,7 +341,9 @@ class Google:
             signature = {"thoughtSignature": block.signature} if isinstance(block, Thought) else {}
         candidates = [{"content": {"role": "model", "parts": [part]}} for part in parts]
         reasons = {"length": "MAX_TOKENS", "filter": "SAFETY", "malformed": "MALFORMED_FUNCTION_CALL"}
-        candidates[-1]["finishReason"] = reasons.get(turn.finish, "STOP")
+        candidates[-1]["finishReason"] = ({"stop": "STOP", "calls": "STOP"} | reasons).get(
+            turn.finish, turn.finish
+        )
         usage = {
             "promptTokenCount": INPUT_TOKENS,
             "cachedContentTokenCount": CACHED_TOKENS,
@@ -330,10 +385,136 @@ class Google:
                     yield "assistant" if content["role"] == "model" else "user", part["text"]
 
 
+def _aws_event(payload, **headers):
+    """One message of AWS's binary event stream: lengths, string headers and a payload, with two checksums."""
+    head = b""
+    for name, value in headers.items():
+        name = ":" + name.replace("_", "-")
+        head += struct.pack(
+            f">B{len(name)}sBH{len(value)}s", len(name), name.encode(), 7, len(value), value.encode()
+        )
+    body = json.dumps(payload).encode()
+    lengths = struct.pack(">II", 16 + len(head) + len(body), len(head))
+    message = lengths + struct.pack(">I", zlib.crc32(lengths)) + head + body
+    return message + struct.pack(">I", zlib.crc32(message))
+
+
+class Bedrock(Protocol):
+    model = "bedrock:us.anthropic.claude-sonnet-4-6"
+    url_variable, key_variable = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_SESSION_TOKEN"
+    other_variables = MappingProxyType(
+        {
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": "test-id",
+            "AWS_SECRET_ACCESS_KEY": "test-secret",
+            # So that boto3 looks for settings and credentials nowhere else.
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+    )
+    base_path, path = "", "/converse-stream"
+    final_marker = "messageStop"
+    too_long = ("Input is too long for requested model.", "ValidationException")
+
+    def stream(self, turn):
+        events = [("messageStart", {"role": "assistant"})]
+        for index, block in enumerate(turn.blocks):
+            place = {"contentBlockIndex": index}
+            if isinstance(block, WireCall):
+                start = {"toolUse": {"toolUseId": block.id, "name": block.name}}
+                events.append(("contentBlockStart", place | {"start": start}))
+            events += [("contentBlockDelta", place | {"delta": delta}) for delta in self._deltas(block)]
+            events.append(("contentBlockStop", place))
+        reasons = {
+            "stop": "end_turn",
+            "calls": "tool_use",
+            "length": "max_tokens",
+            "filter": "content_filtered",
+        }
+        events.append(("messageStop", {"stopReason": reasons.get(turn.finish, turn.finish)}))
+        usage = {
+            "inputTokens": INPUT_TOKENS - CACHED_TOKENS,
+            "cacheReadInputTokens": CACHED_TOKENS,
+            "outputTokens": OUTPUT_TOKENS,
+            "totalTokens": INPUT_TOKENS + OUTPUT_TOKENS,
+        }
+        events.append(("metadata", {"usage": usage, "metrics": {"latencyMs": 1}}))
+        return b"".join(
+            _aws_event(payload, message_type="event", event_type=kind) for kind, payload in events
+        )
+
+    def _deltas(self, block):
+        match block:
+            case Thought(text=""):
+                return [
+                    {
+                        "reasoningContent": {
+                            "redactedContent": base64.b64encode(block.signature.encode()).decode()
+                        }
+                    }
+                ]
+            case Thought():
+                pieces = [*({"text": half} for half in _halves(block.text)), {"signature": block.signature}]
+                return [{"reasoningContent": piece} for piece in pieces]
+            case WireCall():
+                return [{"toolUse": {"input": half}} for half in _halves(block.arguments)]
+        return [{"text": half} for half in _halves(block)]
+
+    def event_ends(self, body):
+        ends = [0]
+        while ends[-1] < len(body):
+            ends.append(ends[-1] + int.from_bytes(body[ends[-1] : ends[-1] + 4]))
+        return ends[1:]
+
+    def error(self, failure):
+        return {"message": failure.message, **({"__type": failure.code} if failure.code else {})}
+
+    def error_event(self, failure):
+        return _aws_event(
+            self.error(failure), message_type="exception", exception_type="serviceUnavailableException"
+        )
+
+    def instructions(self, body):
+        return [block["text"] for block in body.get("system", [])]
+
+    def forced_tool(self, body):
+        return body["toolConfig"].get("toolChoice", {}).get("tool", {}).get("name")
+
+    def output_schema(self, body):
+        return json.loads(body["outputConfig"]["textFormat"]["structure"]["jsonSchema"]["schema"])
+
+    def history(self, body):
+        for message in body["messages"]:
+            for block in message["content"]:
+                match block:
+                    case {"text": text}:
+                        yield message["role"], text
+                    case {"reasoningContent": {"reasoningText": thought}}:
+                        yield "thought", thought["text"], thought["signature"]
+                    case {"reasoningContent": {"redactedContent": data}}:
+                        yield "thought", "", base64.b64decode(data).decode()
+                    case {"toolUse": call}:
+                        yield "call", call["toolUseId"], call["name"], call["input"]
+                    case {"toolResult": result}:
+                        text = "".join(part["text"] for part in result["content"])
+                        yield (
+                            "result",
+                            result["toolUseId"],
+                            {"error": text} if result.get("status") == "error" else text,
+                        )
+                    case _:
+                        yield "file", block
+
+
 PROTOCOLS = {
     "chat": Chat(),
     "compatible": Compatible(),
     "responses": Responses(),
     "anthropic": Anthropic(),
     "google": Google(),
+    "openrouter": OpenRouter(),
+    "azure": Azure(),
+    "ollama": Ollama(),
+    "bedrock": Bedrock(),
 }

@@ -63,7 +63,8 @@ class ProviderServer:
     def environment(self):
         """The variables that point the protocol's model string at this server."""
         protocol = self.protocol
-        return {protocol.url_variable: self.url + protocol.base_path, protocol.key_variable: API_KEY}
+        address = self.url + protocol.base_path
+        return {protocol.url_variable: address, protocol.key_variable: API_KEY, **protocol.other_variables}
 
     def answer(self, *answers):
         self._answers.extend(answers)
@@ -71,7 +72,8 @@ class ProviderServer:
     def cut_after(self, turn, text, ending="eof"):
         """A `Cut` at the end of the first event that holds `text`."""
         body = self.protocol.stream(turn)
-        return Cut(turn, body.index(b"\n\n", body.index(text.encode())) + 2, ending)
+        place = body.index(text.encode())
+        return Cut(turn, next(end for end in self.protocol.event_ends(body) if end > place), ending)
 
     async def _serve(self, reader, writer):
         self._connections[asyncio.current_task()] = writer

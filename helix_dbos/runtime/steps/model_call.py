@@ -125,7 +125,7 @@ class _Attempt:
             async for event in events:
                 if isinstance(event, Delta):
                     self._push(clean_text(event.text), reasoning=event.reasoning)
-                else:
+                elif isinstance(event, ModelReply):
                     reply = event
         except HelixError:
             raise
