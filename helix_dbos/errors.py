@@ -259,12 +259,16 @@ class RemoteAgentFailedError(HelixError):
 
 
 ProviderCode = Literal[
-    "provider_rate_limited", "provider_unavailable", "provider_context_exceeded", "provider_rejected"
+    "provider_rate_limited",
+    "provider_unavailable",
+    "provider_context_exceeded",
+    "provider_output_exceeded",
+    "provider_rejected",
 ]
 
 
 class ProviderError(HelixError):
-    """A model call failed. Rate limits and outages are retryable; the other two codes are not."""
+    """A model call failed. Rate limits and outages are retryable; the other codes are not."""
 
     _fields = ("retry_after",)
 

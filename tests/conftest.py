@@ -95,6 +95,20 @@ def make_role(_helix_server_url):
         execute(_helix_server_url, f"DROP ROLE {name}")
 
 
+@pytest.fixture
+def spans(monkeypatch):
+    """The spans that have ended. A provider can be set only once, so this one is patched in."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    return exporter.get_finished_spans
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _forbid_skip((yield))

@@ -12,7 +12,7 @@ from helix_dbos.values.json import JsonObject
 ANSWERED_BY = "answered_by"
 """In a reply's `provider`: the `provider:name` of the model that gave it, which may be a fallback."""
 ORIGINAL_ID = "original_id"
-"""In a stored call's `provider`: the id that the model gave it, if it had to be stored under another."""
+"""In a stored call's `provider`: the id that the model gave it, if other providers would refuse that id."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.values.patches import Patch
 
 _DELTAS = ("text_delta", "thinking")
-_COUNTED = ("reply_committed", "subagent_end")
+_COUNTED = ("reply_committed", "rewound", "subagent_end")
 
 
 @dataclass(slots=True)  # Not frozen: there is one for each token, and that would double its cost.
@@ -84,10 +84,10 @@ def step_committed(step: int) -> NewChunk:
     return _chunk("step_committed", step)
 
 
-def reply_rewound(session: Session) -> NewChunk:
-    """Takes back the deltas of the session's next reply, which will not be stored."""
+def reply_rewound(session: Session, billed: Usage | None = None) -> NewChunk:
+    """Takes back the deltas of the session's next reply, which will not be stored, and counts what it cost."""
     step = session.progress.step + 1
-    return _chunk("rewound", step, atStep=step)
+    return _chunk("rewound", step, atStep=step, **({"usage": billed.to_json()} if billed else {}))
 
 
 def child_reply_rewound(step: int, call_id: str, agent_id: str, agent_type: str) -> NewChunk:

@@ -1,11 +1,17 @@
 """Whole runs on Postgres, with each provider's real SDK."""
 
-from pydantic import BaseModel
+import json
+import re
 
-from helix_dbos import Agent, Helix, tool
-from helix_dbos.limits import Usage
+import pytest
+from pydantic import BaseModel
+from pydantic_ai.models.fallback import FallbackModel
+
+from helix_dbos import Agent, File, Helix, tool
+from helix_dbos.limits import StoreLimits, Usage, UsageLimits
 from helix_dbos.models import ModelCapabilities
 from tests.models.talk import last_history, only
+from tests.support.agents import all_chunks, history, streamed_text
 from tests.support.provider_protocols import (
     CACHED_TOKENS,
     INPUT_TOKENS,
@@ -16,6 +22,7 @@ from tests.support.provider_protocols import (
 )
 from tests.support.provider_servers import Failure
 
+ONE_REQUEST = Usage(1, INPUT_TOKENS, OUTPUT_TOKENS, CACHED_TOKENS)
 ASK_WEATHER = WireCall("c1", "weather", '{"city": "Oslo"}')
 
 
@@ -42,7 +49,8 @@ async def test_tool_calling_turn_survives_a_rate_limit_and_a_cut_stream(server, 
         result = await helix.run(agent, "Weather?", session_id="s1")
         messages = (await helix.messages("s1")).items
     assert (result.status, result.text, cities) == ("completed", "Blue sky", ["Oslo"])
-    assert result.usage == Usage(2, 2 * INPUT_TOKENS, 2 * OUTPUT_TOKENS, 2 * CACHED_TOKENS)
+    assert result.usage.requests == 3  # The cut stream was billed, and the rate limit was not.
+    assert [Usage.from_json(message.metadata["usage"]) for message in messages[1::2]] == [ONE_REQUEST] * 2
     assert [message.text for message in messages] == ["Weather?", "", "Sun", "Blue sky"]
     first, first_again, second, second_again = server.requests
     assert (first, second) == (first_again, second_again)
@@ -117,3 +125,141 @@ async def test_answer_in_text_is_forced_into_the_output_type_either_way(server, 
         assert [(await helix.run(agent, "Weather?")).output for agent in agents] == [Forecast(sky="blue")] * 2
     assert server.protocol.forced_tool(server.requests[1]) == "__finish__"
     assert list(server.protocol.output_schema(server.requests[3])["properties"]) == ["sky", "degrees"]
+
+
+@only("compatible")
+@pytest.mark.parametrize("ending", ["abort", "error"])
+async def test_aborted_reply_is_rewound_counted_and_asked_for_again(server, helix_database_url, ending):
+    server.answer(Turn("The total is 1", finish=ending), Turn("The total is 120."))
+    agent = forecaster(server, [])
+    async with Helix(helix_database_url, agents=[agent]) as helix:
+        result = await helix.run(agent, "Total?", session_id="s1")
+        chunks = await all_chunks(helix, "s1")
+        assert (await helix.session("s1")).usage == result.usage == ONE_REQUEST + ONE_REQUEST
+    assert result.text == streamed_text(chunks, "s1") == "The total is 120."
+
+
+async def test_model_that_thinks_until_its_token_limit_fails_the_run(server, helix_database_url):
+    server.answer(Turn(Thought("Let me see", "c2ln"), finish="length"), Turn("Blue sky"))
+    agent = forecaster(server, [])
+    async with Helix(helix_database_url, agents=[agent]) as helix:
+        failed = await helix.run(agent, "Weather?", session_id="s1")
+        assert (failed.status, failed.error.code) == ("failed", "provider_output_exceeded")
+        assert "token limit" in failed.error.message and failed.usage == ONE_REQUEST
+        assert (await (await helix.retry("s1")).result()).text == "Blue sky"
+
+
+@only("google")
+async def test_malformed_replies_use_up_the_runs_requests(server, helix_database_url):
+    server.answer(*[Turn("Let me", finish="malformed")] * 4)
+    agent = forecaster(server, [], usage_limits=UsageLimits(max_requests=1))
+    async with Helix(helix_database_url, agents=[agent]) as helix:
+        result = await helix.run(agent, "Weather?")
+    assert (result.error.code, result.usage, len(server.requests)) == (
+        "framework_usage_limit",
+        ONE_REQUEST,
+        1,
+    )
+    assert "MALFORMED_FUNCTION_CALL" in result.error.message
+
+
+@only("chat", "responses", "anthropic", "bedrock")
+async def test_arguments_that_never_end_are_cut_off_at_the_size_limit(server, helix_database_url):
+    endless = Turn(WireCall("c1", "weather", '{"city": "' + "o" * 4000 + "!"))
+    server.answer(server.cut_after(endless, "o!", "hang"))
+    agent = forecaster(server, [])
+    async with Helix(helix_database_url, agents=[agent], limits=StoreLimits(max_message_bytes=3000)) as helix:
+        assert (await helix.run(agent, "Weather?")).error.code == "state_size_exceeded"
+        await server.hung_up.wait()
+
+
+@only("compatible", "openrouter", "ollama")
+@pytest.mark.parametrize(
+    "call_id", ["functions.weather:0", "call_1__thought__" + "Ab+/" * 100], ids=["dots", "long"]
+)
+async def test_call_id_goes_back_to_its_own_model_as_it_came_and_to_another_in_a_safe_form(
+    server, helix_database_url, call_id
+):
+    ask = Turn(WireCall(call_id, "weather", '{"city": "Oslo"}'))
+    server.answer(ask, ask, Turn("Blue sky"), Turn("Still blue"))
+
+    def sent_ids():
+        return [item[1] for item in last_history(server) if item[0] in ("call", "result")]
+
+    async with Helix(helix_database_url, agents=[forecaster(server, [])]) as helix:
+        await helix.run("forecaster", "Weather?", session_id="s1")
+        stored = [call.tool_call_id for message in await history(helix, "s1") for call in message.calls]
+    assert sent_ids() == [call_id] * 4
+    assert len(set(stored)) == 2 and all(re.fullmatch(r"[\w-]{1,40}", each) for each in stored)
+    another = Agent("forecaster", model=f"{server.protocol.model}-next")
+    async with Helix(helix_database_url, agents=[another]) as helix:
+        await helix.run(another, "And now?", session_id="s1")
+    assert sent_ids() == [stored[0], stored[0], stored[1], stored[1]]
+
+
+@only("compatible")
+async def test_plain_id_that_a_server_repeats_goes_back_renamed(server, helix_database_url):
+    server.answer(Turn(ASK_WEATHER), Turn(ASK_WEATHER), Turn("Blue sky"))
+    async with Helix(helix_database_url, agents=[forecaster(server, [])]) as helix:
+        await helix.run("forecaster", "Weather?")
+    first, second = (item[1] for item in last_history(server) if item[0] == "call")
+    assert first == "c1" != second
+
+
+@only("compatible")
+async def test_calls_of_one_reply_that_share_an_id_go_back_with_ids_that_differ(server, helix_database_url):
+    calls = [WireCall("a.0", "weather", json.dumps({"city": city})) for city in ("Oslo", "Rome")]
+    server.answer(Turn(*calls), Turn("Blue sky"))
+    async with Helix(helix_database_url, agents=[forecaster(server, [])]) as helix:
+        await helix.run("forecaster", "Weather?")
+    first, second, *results = (item[1] for item in last_history(server)[1:])
+    assert first != second and results == [first, second]
+
+
+@only("chat")
+@pytest.mark.parametrize(
+    "refusal",
+    [Failure(501), Failure(500), Failure(400, "Too long.", "context_length_exceeded")],
+    ids=["501", "500", "too long"],
+)
+async def test_file_that_the_server_cannot_take_does_not_fail_later_turns(
+    server, helix_database_url, refusal
+):
+    server.answer(refusal, refusal, Turn("Hello."), refusal, Turn("Still here."))
+    agent = forecaster(server, [], model_retries=0)
+    paper = File(media_type="application/pdf", data=b"PDF", filename="paper.pdf")
+    async with Helix(helix_database_url, agents=[agent]) as helix:
+        turns = [
+            await helix.run(agent, said, session_id="s1") for said in (["Read", paper], "Hello?", "And?")
+        ]
+    assert [(turn.status, turn.text) for turn in turns] == [
+        ("failed", ""),
+        ("completed", "Hello."),
+        ("completed", "Still here."),
+    ]
+    assert "'paper.pdf' was left out" in json.dumps(server.requests[-1])
+
+
+@only("anthropic")
+async def test_fallback_chain_of_thinking_models_is_retried_and_gives_its_output(server, helix_database_url):
+    finish = Turn(WireCall("c1", "__finish__", '{"sky": "blue"}'))
+    server.answer(Failure(429, headers={"Retry-After": "900"}), Failure(529), Turn("Blue"), finish)
+    settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 1024}}
+    async with FallbackModel("anthropic:claude-sonnet-4-6", "anthropic:claude-haiku-4-5") as chain:
+        agent = Agent("forecaster", model=chain, output_type=Forecast, model_settings=settings)
+        async with Helix(helix_database_url, agents=[agent]) as helix:
+            assert (await helix.run(agent, "Weather?")).output == Forecast(sky="blue")
+
+
+class Tally(BaseModel):
+    counts: dict[str, int]
+
+
+async def test_output_with_a_dict_field_gets_its_real_value_natively(server, helix_database_url):
+    server.answer(Turn("Two cats"), Turn('{"counts": {"cats": 2}}'))
+    native_only = ModelCapabilities(forced_tool_choice=False, native_output=True)
+    agent = forecaster(server, [], output_type=Tally, capabilities=native_only)
+    async with Helix(helix_database_url, agents=[agent]) as helix:
+        assert (await helix.run(agent, "Count")).output == Tally(counts={"cats": 2})
+    sent = json.dumps(server.requests[-1]).replace("\\", "")
+    assert '"additionalProperties": {"type": "integer"}' in sent and '"strict": true' not in sent

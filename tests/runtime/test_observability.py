@@ -4,11 +4,7 @@ import asyncio
 import json
 import logging
 
-import pytest
 from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from helix_dbos import Agent, Helix, Usage, tool
 from helix_dbos.testing import Call, Reply, ScriptedModel
@@ -45,15 +41,6 @@ def clerk():
     )
     model.name = "acme:large"
     return Agent("clerk", model=model, instructions="secret instructions", tools=[look_up, explode])
-
-
-@pytest.fixture
-def spans(monkeypatch):
-    """The spans that have ended. A provider can be set only once, so this one is patched in."""
-    exporter, provider = InMemorySpanExporter(), TracerProvider()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
-    return exporter.get_finished_spans
 
 
 def family(spans):

@@ -11,6 +11,7 @@ const TITLES: Record<string, string> = {
   provider_rate_limited: "The model is busy.",
   provider_unavailable: "The model cannot be reached.",
   provider_context_exceeded: "This chat has grown too long for the model.",
+  provider_output_exceeded: "The model ran out of room before it answered.",
   provider_rejected: "The model refused the request.",
 };
 const CURED_BY_RELOADING = ["auth_required", "state_already_running", "state_stale"];

@@ -157,11 +157,11 @@ class _Delegation:
                 self._child.session_id
             )  # Arriving late, it would end the new run.
         if await self._link.was_aborted():
-            cursor = await self._copy_stream(cursor, only="reply_committed")  # Those carry its usage.
+            cursor = await self._copy_stream(cursor, only_usage=True)
             await self._link.retry()
         return cursor
 
-    async def _copy_stream(self, cursor: int, *, only: str | None = None) -> int:
+    async def _copy_stream(self, cursor: int, *, only_usage: bool = False) -> int:
         """Copy the chunks up to the end of the child's run, going past any that expired. Returns the last sequence."""
         while True:
             async with aclosing(self._link.frames(cursor)) as frames:
@@ -171,7 +171,7 @@ class _Delegation:
                         break
                     if isinstance(frame, ChunkFrame):
                         cursor = frame.sequence
-                        if only in (None, frame.chunk["type"]):
+                        if not only_usage or "usage" in frame.chunk:
                             self._copy(frame)
                 else:
                     return cursor

@@ -234,13 +234,7 @@ class Runner:
                 await stage(result, commit)
         except (HelixError, RunFailure) as failure:
             self._log.error("%s", failure, exc_info=failure.__cause__)
-        usage = result.usage
-        self._span.set(
-            {
-                "gen_ai.usage.input_tokens": usage.input_tokens,
-                "gen_ai.usage.output_tokens": usage.output_tokens,
-            }
-        )
+        self._span.used(result.usage)
         self._leave(result)
 
     def _leave(self, result: RunResult | None) -> None:

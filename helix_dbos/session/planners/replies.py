@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, part_from_json, part_to_json
-from helix_dbos.models import ModelReply
+from helix_dbos.models.protocol import ORIGINAL_ID, ModelReply
 from helix_dbos.values.json import JsonObject, clean_text, loads, to_json_object, to_json_value
 
 _MAX_CALL_ID = 40  # OpenAI's limit. The characters below are the ones that Anthropic accepts.
@@ -39,8 +39,12 @@ def reply_message(reply: ModelReply, used_ids: Set[str]) -> Message:
     return Message("assistant", tuple(parts), metadata)
 
 
+def _safe_id(wanted: str) -> str:
+    return _NOT_IN_NAMES.sub("_", wanted or "call")[:_MAX_CALL_ID]
+
+
 def _unique_id(wanted: str, used: Set[str], taken: Set[str]) -> str:
-    call_id = base = _NOT_IN_NAMES.sub("_", wanted or "call")[:_MAX_CALL_ID]
+    call_id = base = _safe_id(wanted)
     number = len(used) + len(taken)
     while call_id in used or call_id in taken:
         number += 1
@@ -50,7 +54,10 @@ def _unique_id(wanted: str, used: Set[str], taken: Set[str]) -> str:
 
 def _checked_call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     name = _NOT_IN_NAMES.sub("_", call.tool_name)[:64] or "unnamed"
-    provider = call.provider and to_json_object(call.provider, "The model's reply")
+    # An unusual id may mean something to its model. One that was only repeated stays renamed for all.
+    given = call.tool_call_id
+    original = {ORIGINAL_ID: given} if given and given != _safe_id(given) else {}
+    provider = to_json_object({**(call.provider or {}), **original}, "The model's reply") or None
     try:
         if cut:
             raise InvalidInputError(_CUT)
