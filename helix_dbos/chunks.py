@@ -64,6 +64,8 @@ class ReplyCommitted(_Chunk):
     type: Literal["reply_committed"] = "reply_committed"
     message_id: str
     usage: Usage
+    finish_reason: str = "stop"
+    """It is `length` if the model's token limit cut the reply short."""
 
     @field_validator("usage", mode="before")
     @classmethod

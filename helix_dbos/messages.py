@@ -32,6 +32,8 @@ COMPANION_FAILED = "helixCompanionFailed"
 """Metadata: this notice reports a failure, so its text is scrubbed before it leaves the server."""
 DEPTH = "helixDepth"
 """A session's metadata: how many parents it has in other services."""
+FINISH_REASON = "finishReason"
+"""Metadata: why this assistant message ended early. It is `length` if the token limit cut it short."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 

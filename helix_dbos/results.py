@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from helix_dbos.chunks import Chunk
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
-from helix_dbos.messages import Message
+from helix_dbos.messages import FINISH_REASON, Message
 from helix_dbos.values.json import Json, JsonObject
 
 State = TypeVar("State", default=Any)
@@ -22,6 +22,7 @@ Status: TypeAlias = Literal["queued", "active", "completed", "failed", "paused",
 PendingKind: TypeAlias = Literal["approval", "client"]
 AnswerStatus: TypeAlias = Literal["accepted", "already_completed", "unknown_tool_call"]
 OnPending: TypeAlias = Literal["cancel", "reject"]
+FinishReason: TypeAlias = Literal["stop", "length"]
 RUNNING = ("queued", "active")
 MAX_PAGE = 1000
 
@@ -53,12 +54,18 @@ class RunResult(Generic[State, Output]):
     usage: Usage
     pending: list[PendingCall]
     error: HelixError | None
+    finish_reason: FinishReason = "stop"
+    """It is `length` if the model's token limit cut the last reply short, so that `text` is not whole."""
 
     def raise_for_status(self) -> Self:
         """Raise the error of a failed run; otherwise return this result."""
         if self.error is not None:
             raise self.error
         return self
+
+
+def finish_reason_of(reply: Message | None) -> FinishReason:
+    return "length" if reply and reply.metadata.get(FINISH_REASON) == "length" else "stop"
 
 
 @dataclass(frozen=True, slots=True)

@@ -171,5 +171,7 @@ def _conclude(result: RunResult, *, as_json: bool) -> None:
         terminal.note(
             f"Session {result.session_id} is {result.status}: {usage_text(result.usage.to_json())}."
         )
+    if result.finish_reason == "length":
+        terminal.note("The model's token limit cut its last reply short.")
     if result.status != "completed":
         terminal.note(f"To go on, run this with no prompt and --session {shlex.quote(result.session_id)}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from helix_dbos.limits import Usage
 from helix_dbos.messages import SYNTHETIC, Message, ToolCall, is_from_client
+from helix_dbos.results import finish_reason_of
 from helix_dbos.session.model import Progress, Question, Session
 from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.values.patches import Patch
@@ -38,7 +39,13 @@ def delta(step: int, text: str, *, reasoning: bool = False) -> NewChunk:
 
 
 def reply_committed(step: int, reply: Message) -> NewChunk:
-    return _chunk("reply_committed", step, messageId=reply.id, usage=reply.metadata["usage"])
+    return _chunk("reply_committed", step, **reply_fields(reply), usage=reply.metadata["usage"])
+
+
+def reply_fields(reply: Message) -> JsonObject:
+    """What a `reply_committed` chunk says of any stored reply."""
+    reason = finish_reason_of(reply)
+    return {"messageId": reply.id, **({} if reason == "stop" else {"finishReason": reason})}
 
 
 def reply_interrupted(step: int, reply: Message) -> NewChunk:

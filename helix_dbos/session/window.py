@@ -91,7 +91,10 @@ class Window:
                 break
         return None
 
+    def latest_reply_message(self) -> Message | None:
+        position = self.latest_reply()
+        return None if position is None else self.at(position)
+
     def latest_text(self) -> str:
         """The text of the current turn's latest reply."""
-        position = self.latest_reply()
-        return "" if position is None else self.at(position).text
+        return reply.text if (reply := self.latest_reply_message()) else ""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import NotFoundError, no_session
-from helix_dbos.results import AnswerResult, RunResult, Status
+from helix_dbos.results import AnswerResult, RunResult, Status, finish_reason_of
 from helix_dbos.session.checkpoints import point_after
 from helix_dbos.session.codec import from_jsonb
 from helix_dbos.session.formats import check_row_format, decoding, usage_from
@@ -60,16 +60,18 @@ async def read_run(db: Database, session_id: str, run_id: str | None = None) -> 
             state = from_jsonb(row.state)
         else:  # A later run has changed it, so this run's is rebuilt from the checkpoints.
             state = point_after(await live_checkpoints(db, row.key, row.end_version)).state
+        reply = rows.stored_message(session_id, loads(row.reply)) if row.reply else None
         result = RunResult(
             session_id=session_id,
             run_id=row.run_id,
             status=row.status,
-            text=rows.stored_message(session_id, loads(row.reply)).text if row.reply else "",
+            text=reply.text if reply else "",
             output=output,
             state=state,
             usage=usage_from(row.usage, row.more_usage),
             pending=[rows.question(asked).public(session_id) for asked in loads(row.questions or "[]")],
             error=error,
+            finish_reason=finish_reason_of(reply),
         )
     return RunRecord(row.run_id, row.agent, row.status, result)
 

@@ -21,7 +21,16 @@ from helix_dbos.messages import (
     part_from_json,
     part_to_json,
 )
-from helix_dbos.results import AnswerStatus, Page, PendingCall, PendingKind, RunResult, Snapshot, Status
+from helix_dbos.results import (
+    AnswerStatus,
+    FinishReason,
+    Page,
+    PendingCall,
+    PendingKind,
+    RunResult,
+    Snapshot,
+    Status,
+)
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.failures import (
     run_error_from_json,
@@ -189,13 +198,15 @@ class StatusBody(_OutcomeBody):
     text: Omittable[str] = None
     state: Omittable[JsonObject] = None
     usage: Omittable[JsonObject] = None
+    finish_reason: Omittable[str] = None
 
     @classmethod
     def of(cls, run: SessionStatus, *, full: bool) -> Self:
         if (result := run.result) is None:
             return cls(session_id=run.session_id, status=run.status, run_id=run.run_id, pending=[])
         rest = {"text": result.text, "state": result.state, "usage": result.usage.to_json()} if full else {}
-        return cls._of(result, full, **rest)
+        cut = result.finish_reason if full and result.finish_reason != "stop" else None
+        return cls._of(result, full, finish_reason=cut, **rest)
 
     def read(self) -> SessionStatus:
         result: RunResult | None = None
@@ -203,7 +214,10 @@ class StatusBody(_OutcomeBody):
             if self.text is None or self.state is None:
                 raise ValueError("A run's result lacks its text or its state.")
             usage = Usage.from_json(self.usage)
-            result = RunResult(**self._outcome(), text=self.text, state=self.state, usage=usage)
+            reason: FinishReason = "length" if self.finish_reason == "length" else "stop"
+            result = RunResult(
+                **self._outcome(), text=self.text, state=self.state, usage=usage, finish_reason=reason
+            )
         return SessionStatus(self.session_id, self.run_id, self.status, result)
 
 

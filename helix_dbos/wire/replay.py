@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 
 from helix_dbos.messages import Message, Reasoning, Text, ToolCall
 from helix_dbos.results import PendingCall
-from helix_dbos.session.stream import tool_end
+from helix_dbos.session.stream import reply_fields, tool_end
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.frames import ChunkFrame, End, Fail, Frame
@@ -40,7 +40,7 @@ def _reply_chunks(step: Message) -> Iterator[JsonObject]:
     for part in step.parts:
         if isinstance(part, Text | Reasoning) and part.text:
             yield {"type": _DELTAS[part.type], "delta": part.text}
-    yield {"type": "reply_committed", "messageId": step.id}
+    yield {"type": "reply_committed", **reply_fields(step)}
     for call in step.calls:
         yield _call_chunk("tool_start", call)
 

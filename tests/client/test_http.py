@@ -58,6 +58,11 @@ async def test_the_client_reads_what_helix_reads(site, helix, sid, message):
     assert (await helix.session(sid)).metadata == {"topic": "tea"}
 
 
+async def test_the_client_is_told_that_the_token_limit_cut_the_text(site, sid):
+    run = await site.client.start("desk", "ramble", session_id=sid)
+    assert (await run.result()).finish_reason == "length"
+
+
 async def test_denials_errors_and_retries_reach_the_run(site, sid):
     client = site.client
     [call] = (await client.run("desk", "refund", session_id=sid)).pending

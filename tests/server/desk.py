@@ -55,6 +55,8 @@ async def script(messages):
         yield Reply("On it now.", [Call(said)])
     elif said == "delegate":
         yield Reply(calls=[Call("clerk", {"message": "File it."})])
+    elif said == "ramble":
+        yield Reply("Once upon", finish_reason="length")
     elif said == "fail":
         raise ProviderError(LEAK, code="provider_rejected")
     elif said.startswith("wait "):

@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 from helix_dbos import ProviderError
-from helix_dbos.messages import CLIENT_TOOL, SYNTHETIC, Reasoning, Text
+from helix_dbos.messages import CLIENT_TOOL, FINISH_REASON, SYNTHETIC, Reasoning, Text
 from helix_dbos.session.turns import turns_of
 from helix_dbos.wire.frames import End, Fail
 from helix_dbos.wire.replay import replay_ending, replay_steps
@@ -60,3 +62,9 @@ def test_a_turn_ends_with_its_output_or_its_error():
     error = ProviderError("No.")
     assert list(replay_ending(turn_of(reply(Text("7")), output=7))) == [End("completed", 7)]
     assert list(replay_ending(turn_of(status="failed", error=error))) == [Fail(error)]
+
+
+def test_a_reply_that_the_token_limit_cut_is_replayed_as_cut():
+    cut = replace(reply(Text("Once upon")), metadata={FINISH_REASON: "length"})
+    *_, committed = replay_steps(turn_of(cut))
+    assert committed.chunk["finishReason"] == "length"

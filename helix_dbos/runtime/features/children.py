@@ -17,6 +17,7 @@ from helix_dbos.session.model import Stop
 from helix_dbos.session.stream import Child
 from helix_dbos.store.loading import load
 from helix_dbos.store.runs import find_run
+from helix_dbos.values.json import Json
 from helix_dbos.wire.frames import Frame
 
 
@@ -90,3 +91,11 @@ async def check_parent_goes_on(scope: Scope) -> None:
     """
     if (await through_outages(partial(find_run, scope.db, scope.session.id))).stopping:
         raise CommitStoppedError(f"Session '{scope.session.id}' was asked to stop.")
+
+
+def answer_of(result: RunResult) -> Json:
+    """What a completed child tells its parent: its output, or else its text, marked if that is not whole."""
+    if result.output is not None:
+        return result.output
+    cut = "\n\n[The token limit cut this answer short.]" if result.finish_reason == "length" else ""
+    return result.text + cut

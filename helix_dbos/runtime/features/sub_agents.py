@@ -11,7 +11,7 @@ from helix_dbos.messages import SYNTHETIC
 from helix_dbos.results import PendingCall, RunResult
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor, Waiting
 from helix_dbos.runtime.calls.open_call import OpenCall
-from helix_dbos.runtime.features.children import LocalLink, check_parent_goes_on, too_deep
+from helix_dbos.runtime.features.children import LocalLink, answer_of, check_parent_goes_on, too_deep
 from helix_dbos.runtime.features.remote_stops import RemoteStops
 from helix_dbos.runtime.run.scope import RunFailure
 from helix_dbos.runtime.service import Service
@@ -191,9 +191,7 @@ class _Delegation:
 
     def _meaning(self, result: RunResult) -> Result:
         if result.status == "completed":
-            return Finished(
-                outcomes.succeeded(self._call, result.text if result.output is None else result.output)
-            )
+            return Finished(outcomes.succeeded(self._call, answer_of(result)))
         if result.status == "paused" and result.pending:
             return Waiting(self._questions(result.pending))
         error = result.error or HelixError(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from helix_dbos.errors import CommitStoppedError, HelixError, NotFoundError, RunSupersededError, describe
-from helix_dbos.results import RunResult
+from helix_dbos.results import RunResult, finish_reason_of
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.calls.executor import ToolExecutor
@@ -223,6 +223,7 @@ class Runner:
             usage=session.progress.usage,
             pending=session.pending(),
             error=commit.ending.error,
+            finish_reason=finish_reason_of(session.history.latest_reply_message()),
         )
         if result.error is not None:
             self._log.warning("The run failed (%s): %s", result.error.code, result.error)

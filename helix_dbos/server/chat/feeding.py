@@ -76,7 +76,7 @@ class Follower:
                 writer.discard_reply()
             case "reply_committed":
                 self._write_deltas()
-                writer.commit_reply()
+                writer.commit_reply(chunk.get("finishReason", "stop"))
             case "tool_start":
                 writer.call(chunk["toolCallId"], chunk["toolName"], chunk["arguments"])
             case "tool_approval_request":

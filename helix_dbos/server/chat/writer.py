@@ -38,6 +38,7 @@ class Writer:
         self._in_step = self._replying = False
         self._open: tuple[str, str] | None = None
         self._parts = 0
+        self._finish_reason = "stop"
         self._out: list[JsonObject] = []
         self._add("start", messageId=message_id, messageMetadata={"status": "active", "error": None})
 
@@ -62,11 +63,12 @@ class Writer:
             self._add(f"{kind}-start", id=self._open[1])
         self._add(f"{kind}-delta", id=self._open[1], delta=text)
 
-    def commit_reply(self) -> None:
+    def commit_reply(self, finish_reason: str) -> None:
         """The model's message is whole. Its step stays open for its calls."""
         self._begin_reply()
         self._close_part()
         self._replying = False
+        self._finish_reason = finish_reason
 
     def discard_reply(self) -> None:
         """Take back what has been sent of the model's current message or, where that cannot be, mark it."""
@@ -180,7 +182,7 @@ class Writer:
         if "answered" in stages and "asked" not in stages:
             self._begin_step()  # The stock predicates read the last step, and would post its answers for ever.
         self._close_step()
-        reason = {"completed": "stop", "paused": "tool-calls"}.get(status, "other")
+        reason = {"completed": self._finish_reason, "paused": "tool-calls"}.get(status, "other")
         self._add("finish", finishReason=reason, messageMetadata={"status": status})
 
     def _pause(self) -> None:

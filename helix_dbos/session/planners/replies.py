@@ -6,7 +6,17 @@ from collections.abc import Set
 from dataclasses import replace
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, part_from_json, part_to_json
+from helix_dbos.messages import (
+    FINISH_REASON,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    part_from_json,
+    part_to_json,
+)
 from helix_dbos.models.protocol import ORIGINAL_ID, ModelReply
 from helix_dbos.values.json import JsonObject, clean_text, loads, to_json_object, to_json_value
 
@@ -33,7 +43,7 @@ def reply_message(reply: ModelReply, used_ids: Set[str]) -> Message:
             parts.append(part)
     metadata: JsonObject = {"usage": replace(reply.usage, requests=reply.usage.requests or 1).to_json()}
     if reply.finish_reason != "stop":
-        metadata["finishReason"] = reply.finish_reason
+        metadata[FINISH_REASON] = reply.finish_reason
     if reply.provider:
         metadata["provider"] = to_json_object(reply.provider, "The model's reply")
     return Message("assistant", tuple(parts), metadata)

@@ -10,7 +10,7 @@ from helix_dbos.messages import Text
 from helix_dbos.models import CallDelta, Delta, ModelReply
 from helix_dbos.runtime.steps import model_call
 from helix_dbos.testing import Call, Reply, ScriptedModel
-from tests.support.agents import agent_calling, all_chunks, history, streamed_text
+from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 
 
 class Endless:
@@ -107,3 +107,27 @@ async def test_reply_that_is_refused_is_counted_and_not_stored(url, reason, code
     async with Helix(url, agents=[agent]) as helix:
         result = await helix.run(agent, "Go", session_id="s")
         assert (result.error.code, result.usage, len(await history(helix, "s"))) == (code, Usage(1, 10, 2), 1)
+
+
+async def test_text_at_the_token_limit_is_marked_on_its_own_result_in_every_process(url, web):
+    agent = Agent(
+        "agent", model=ScriptedModel([Reply("Once upon", finish_reason="length"), Reply("a time.")])
+    )
+    async with Helix(url, agents=[agent]) as helix:
+        results = [await helix.run(agent, said, session_id="s") for said in ("Tell", "Go on")]
+    assert [(result.status, result.finish_reason) for result in results] == [
+        ("completed", "length"),
+        ("completed", "stop"),
+    ]
+    assert [await web.result("s", run_id=result.run_id) for result in results] == results
+    committed = [chunk for chunk in await all_chunks(web, "s") if chunk.type == "reply_committed"]
+    assert [chunk.finish_reason for chunk in committed] == ["length", "stop"]
+
+
+async def test_parent_is_told_that_its_childs_text_was_cut(url):
+    child = Agent("child", model=ScriptedModel([Reply("The total is 1", finish_reason="length")]))
+    parent = agent_calling(Call("child", {"message": "Go"}), tools=[child.as_tool()])
+    async with Helix(url, agents=[parent]) as helix:
+        assert (await helix.run(parent, "Go", session_id="s")).finish_reason == "stop"
+        [row] = await tool_rows(helix, "s")
+    assert row.text == "The total is 1\n\n[The token limit cut this answer short.]"

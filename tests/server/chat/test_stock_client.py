@@ -52,6 +52,13 @@ async def test_reasoning_text_and_server_tools_make_one_message(desk, open_page)
     assert data["data-state-patch"][0]["path"].startswith("/seen")
 
 
+async def test_only_a_last_reply_at_the_token_limit_finishes_with_length(desk, open_page):
+    desk.scripts["Tell"] = [Reply("Once upon", finish_reason="length")]
+    desk.scripts["Look"] = [Reply(calls=[Call("look_up")], finish_reason="length"), Reply("Done.")]
+    page = await open_page()
+    assert [(await page.say(text))["finishReason"] for text in ("Tell", "Look")] == ["length", "stop"]
+
+
 async def test_three_turns_a_regeneration_and_an_edit_leave_only_the_live_branch(desk, open_page):
     page = await open_page()
     for text in ("one", "two", "three"):

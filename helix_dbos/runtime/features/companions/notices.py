@@ -8,6 +8,7 @@ from helix_dbos.errors import NotFoundError, StateSizeExceededError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import COMPANION, COMPANION_FAILED, HIDDEN, Message, Text
 from helix_dbos.results import RunResult
+from helix_dbos.runtime.features.children import answer_of
 from helix_dbos.runtime.features.companions.roster import Roster
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.service import Service
@@ -100,6 +101,4 @@ def _news(result: RunResult) -> str:
         return f"failed ({result.error.code}): {result.error.message}"
     if result.status != "completed":
         return "was interrupted before it finished."
-    return (
-        f"completed. Its result:\n{result.text if result.output is None else dumps(result.output).decode()}"
-    )
+    return f"completed. Its result:\n{answer_of(result) if result.output is None else dumps(result.output).decode()}"
