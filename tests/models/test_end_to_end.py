@@ -127,8 +127,11 @@ async def test_answer_in_text_is_forced_into_the_output_type_either_way(server, 
     assert list(server.protocol.output_schema(server.requests[3])["properties"]) == ["sky", "degrees"]
 
 
-@only("compatible")
-@pytest.mark.parametrize("ending", ["abort", "error"])
+@pytest.mark.parametrize(
+    ("server", "ending"),
+    [("compatible", "abort"), ("compatible", "error"), ("openrouter", "error")],
+    indirect=["server"],
+)
 async def test_aborted_reply_is_rewound_counted_and_asked_for_again(server, helix_database_url, ending):
     server.answer(Turn("The total is 1", finish=ending), Turn("The total is 120."))
     agent = forecaster(server, [])

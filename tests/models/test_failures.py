@@ -14,6 +14,7 @@ from tests.support.provider_protocols import (
     CACHED_TOKENS,
     INPUT_TOKENS,
     OUTPUT_TOKENS,
+    PROTOCOLS,
     Thought,
     Turn,
     WireCall,
@@ -116,6 +117,7 @@ async def usage_before_failure(model):
     return usages
 
 
+@only(*(name for name in PROTOCOLS if name != "openrouter"))  # It has a fixed list of endings.
 async def test_ending_that_we_do_not_know_is_retryable_and_its_usage_is_counted(server, model):
     server.answer(*[Turn("The total is 1", finish="OTHER")] * 2)
     error = await failure_of(model)

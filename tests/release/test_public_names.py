@@ -24,7 +24,7 @@ PUBLIC = {
     """,
     "helix_dbos.client": "HelixClient SessionStatus",
     "helix_dbos.testing": "Call CuttingProxy Reply ScriptedModel",
-    "helix_dbos.models": "Delta Model ModelCapabilities ModelEvent ModelReply ModelRequest ToolSpec",
+    "helix_dbos.models": "CallDelta Delta Model ModelCapabilities ModelEvent ModelReply ModelRequest ToolSpec",
     "helix_dbos.messages": "File Message Opaque Part Reasoning Text ToolCall ToolResult",
     "helix_dbos.hooks": """
         AfterModel AfterSubAgent AfterTool AgentComplete AgentFail AgentPause BeforeModel BeforeSubAgent Hooks
