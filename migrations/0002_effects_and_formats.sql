@@ -2,6 +2,22 @@
 -- shapes to grow. The release before this one goes on working on the migrated schema, through agent_commit_v1.
 -- No table is rewritten. helix_dbos/store/sql/schema.sql shows the result, with its invariants.
 
+-- All traffic queues behind a request for these locks, and a transaction may hold either while it wants the other.
+-- So each try is given up before Postgres would look for a deadlock. The weaker lock only ends an autovacuum.
+DO $$
+BEGIN
+    LOCK agent_sessions, agent_runs IN SHARE UPDATE EXCLUSIVE MODE;
+    LOOP
+        BEGIN
+            SET LOCAL lock_timeout = '400ms';
+            LOCK agent_sessions, agent_runs;
+            RETURN;
+        EXCEPTION WHEN lock_not_available THEN
+            PERFORM pg_sleep(1);
+        END;
+    END LOOP;
+END $$;
+
 ALTER TABLE agent_sessions
     ADD COLUMN guarded_due_at timestamptz,
     ADD COLUMN indexed_version bigint,

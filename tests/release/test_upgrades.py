@@ -2,6 +2,9 @@
 
 import asyncio
 
+import psycopg
+import pytest
+
 from helix_dbos import Helix, migrate
 from tests.release.fleet import NEW, OLD
 from tests.support.agents import history, tool_rows
@@ -108,3 +111,20 @@ async def test_a_migration_under_load_fails_no_run_and_no_call(unmigrated_fleet)
         assert await asyncio.to_thread(migrate, fleet.url)
         migrated.set()
     assert await fleet.problems() == []
+
+
+@pytest.mark.parametrize("tables", [("runs", "sessions"), ("sessions", "runs")], ids="-then-".join)
+async def test_a_migration_waits_for_an_open_transaction_and_blocks_nobody_meanwhile(
+    unmigrated_fleet, tables
+):
+    fleet = unmigrated_fleet
+    old = await fleet.start(OLD)
+    waiters = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'"
+    with psycopg.connect(fleet.url) as transaction:
+        transaction.execute(f"SELECT FROM helix.agent_{tables[0]}")
+        migration = asyncio.create_task(asyncio.to_thread(migrate, fleet.url))
+        await eventually(lambda: fleet.sql(waiters))
+        await fleet.turn(old, "meanwhile", "charge")
+        transaction.execute(f"SELECT FROM helix.agent_{tables[1]}")
+        assert not migration.done()
+    assert await migration
