@@ -95,6 +95,17 @@ CREATE TRIGGER agent_claimed BEFORE UPDATE OF owner ON agent_sessions FOR EACH R
     WHEN (OLD.format > 1 AND OLD.owner IS NULL AND NEW.owner IS NOT NULL AND NEW.version = OLD.version)
     EXECUTE FUNCTION agent_guard_claim_v1();
 
+-- An owner that does not know a session's new format could commit nothing more, so it loses the run at once.
+CREATE FUNCTION agent_guard_owner_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    UPDATE agent_sessions SET owner = NULL, epoch = epoch + 1, dispatched = false, status = 'queued', due_at = now()
+    WHERE key = NEW.key AND NOT EXISTS (SELECT FROM agent_replicas WHERE id = NEW.owner AND format >= NEW.format);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_owner_outgrown AFTER UPDATE OF format ON agent_sessions FOR EACH ROW
+    WHEN (NEW.format > OLD.format AND NEW.owner IS NOT NULL) EXECUTE FUNCTION agent_guard_owner_v1();
+
 -- Whoever runs a parent has to read its children, so a parent's format is never lower than theirs.
 CREATE FUNCTION agent_raise_parent_format_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
@@ -185,6 +196,8 @@ BEGIN
     FROM agent_checkpoints k
     WHERE k.session = (source->>'key')::bigint AND k.version <= (source->>'version')::bigint AND NOT k.retired
     ORDER BY k.version;
+    UPDATE agent_sessions fork SET format = origin.format FROM agent_sessions origin
+    WHERE fork.key = s.key AND origin.key = (source->>'key')::bigint AND origin.format > fork.format;
     s.version := (source->>'version')::bigint + 1;
 END $$;
 

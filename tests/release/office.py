@@ -11,6 +11,8 @@ import os
 from contextlib import asynccontextmanager
 from functools import partial
 
+from dbos import DBOS
+
 import helix_dbos
 from helix_dbos import Agent, Helix, HelixError, ProviderError, QueueLimits, ToolContext, client_tool, tool
 from helix_dbos.messages import HIDDEN
@@ -18,8 +20,6 @@ from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.faults import workload
 from tests.support.replicas import ledger
 from tests.support.waiting import eventually
-
-FAILOVER_AFTER = 3
 
 
 async def hang_once(tag):
@@ -90,8 +90,13 @@ async def _obey(helix, reader, writer):
 
 
 @asynccontextmanager
-async def serve(url, **options):
-    settings = {"failover_after": FAILOVER_AFTER, "drain_timeout": 0.2} | options
+async def serve(url, *, host_version=None, **options):
+    """With `host_version`, the app launches a DBOS of its own, under that application version."""
+    if host_version:
+        config = {"name": "office", "system_database_url": url, "application_version": host_version}
+        DBOS(config={**config, "executor_id": str(os.getpid()), "log_level": "ERROR"})
+        DBOS.launch()
+    settings = {"failover_after": 3, "drain_timeout": 0.2} | options
     async with (
         Helix(url, agents=_agents(), **settings) as helix,
         await asyncio.start_server(partial(_obey, helix), "127.0.0.1", 0) as server,

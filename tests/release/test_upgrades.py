@@ -119,7 +119,9 @@ async def test_a_migration_waits_for_an_open_transaction_and_blocks_nobody_meanw
 ):
     fleet = unmigrated_fleet
     old = await fleet.start(OLD)
-    waiters = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'"
+    waiters = (
+        "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'"
+    )
     with psycopg.connect(fleet.url) as transaction:
         transaction.execute(f"SELECT FROM helix.agent_{tables[0]}")
         migration = asyncio.create_task(asyncio.to_thread(migrate, fleet.url))
