@@ -1,6 +1,7 @@
 """An agent: a model, its instructions and its tools. Defining one does no I/O."""
 
 import copy
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Never, Protocol, Self, TypeAlias
@@ -178,14 +179,17 @@ def check_model(model: object) -> None:
             raise InvalidInputError(
                 f"The model {model!r} must be written 'provider:name', as in 'anthropic:claude-sonnet-4-6'."
             )
-    elif isinstance(model, type) or not any(
-        callable(getattr(model, method, None)) for method in ("stream", "request_stream")
-    ):
+    elif isinstance(model, type) or not (callable(getattr(model, "stream", None)) or is_pydantic_ai(model)):
         found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise InvalidInputError(
             "model must be a 'provider:name' string, a pydantic-ai Model or an object with a "
             f"stream(request) method, not {found}."
         )
+
+
+def is_pydantic_ai(model: object) -> bool:
+    """Whether this is a pydantic-ai model. One can exist only if that package is already imported."""
+    return isinstance(model, getattr(sys.modules.get("pydantic_ai.models"), "Model", ()))
 
 
 def _check_type(agent: str, what: str, value: object, kind: Any, *, or_function_of: str = "") -> None:

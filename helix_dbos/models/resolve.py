@@ -1,8 +1,8 @@
 """From an agent's `model=` to something that follows the `Model` protocol."""
 
-import sys
 from typing import cast
 
+from helix_dbos.agent import check_model, is_pydantic_ai
 from helix_dbos.errors import HelixError, InvalidInputError, SetupError, missing_extra
 from helix_dbos.models.protocol import Model
 
@@ -23,28 +23,18 @@ def resolve_model(spec: object) -> Model:
     A `Model` comes back as it is. Anything else comes back as an adapter, whose `aclose()` closes
     the clients made for it. The first adapter takes seconds to import; a thread may make this call.
     """
+    check_model(spec)
     if isinstance(spec, str):
         return _from_string(spec)
-    # An instance of pydantic-ai's class can exist only if that package is already imported.
-    if isinstance(spec, getattr(sys.modules.get("pydantic_ai.models"), "Model", ())):
+    if is_pydantic_ai(spec):
         from helix_dbos.models.adapter import ProviderModel
 
         return ProviderModel(spec, owned=False)  # type: ignore[arg-type]
-    if isinstance(spec, type) or not callable(getattr(spec, "stream", None)):
-        found = f"the class {spec.__name__}" if isinstance(spec, type) else type(spec).__name__
-        raise InvalidInputError(
-            "model must be a 'provider:name' string, a pydantic-ai Model or an object with a "
-            f"stream(request) method, not {found}."
-        )
     return cast(Model, spec)
 
 
 def _from_string(spec: str) -> Model:
     provider, _, name = spec.partition(":")
-    if not provider or not name.strip():
-        raise InvalidInputError(
-            f"The model {spec!r} must be written 'provider:name', as in 'anthropic:claude-sonnet-4-6'."
-        )
     try:
         from helix_dbos.models.adapter import ProviderModel
         from helix_dbos.models.providers import build_model
