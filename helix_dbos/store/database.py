@@ -14,7 +14,8 @@ from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from helix_dbos.errors import HelixError, TransportError
-from helix_dbos.store.login import Login, Refusal
+from helix_dbos.store.login import Login
+from helix_dbos.store.refusals import Refusal
 
 Row: TypeAlias = Any
 """A named tuple, whose fields are the columns that its query selects."""

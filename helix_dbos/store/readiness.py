@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from helix_dbos.errors import SetupError
-from helix_dbos.store import login
+from helix_dbos.store import refusals
 from helix_dbos.store.location import parameters_of
 from helix_dbos.store.queries import load_queries
 
@@ -79,19 +79,19 @@ def check_writable(survey: Survey) -> None:
 
 def connection_failure(error: Exception, conninfo: str, given: str = "in the database URL") -> SetupError:
     """Explain a failed connection. `given` says where its credentials came from."""
-    said, refusal = login.last_words(error), login.refusal_of(error)
-    if refusal is login.NO_CREDENTIALS:
+    said, refusal = refusals.last_words(error), refusals.refusal_of(error)
+    if refusal is refusals.NO_CREDENTIALS:
         return SetupError(str(error), retryable=True)
-    if refusal is login.NO_ROOM:
-        return SetupError(f"Postgres refused the connection: {said}. {login.NO_ROOM.fix}.", retryable=True)
-    if refusal is login.NO_DATABASE:
+    if refusal is refusals.NO_ROOM:
+        return SetupError(f"Postgres refused the connection: {said}. {refusals.NO_ROOM.fix}.", retryable=True)
+    if refusal is refusals.NO_DATABASE:
         return SetupError(
             f"Postgres says that {said}. Correct the database URL, or create the database with "
             "CREATE DATABASE and then run: helix-dbos migrate"
         )
-    if refusal is login.NO_ACCESS:
+    if refusal is refusals.NO_ACCESS:
         return SetupError(f"Postgres refused the login: {said}. Grant the role CONNECT on that database.")
-    if refusal is login.BAD_LOGIN:
+    if refusal is refusals.BAD_LOGIN:
         return SetupError(f"Postgres refused the login: {said}. Check the user and the password {given}.")
     parameters = parameters_of(conninfo)
     address = ":".join(parameters[key] for key in ("host", "port") if key in parameters)
