@@ -28,6 +28,11 @@ _CHILD = {"session": _SESSION["key"], "run_id": _RUN}
 _COPIES: Mapping[str, tuple[str, Mapping[str, str]]] = {
     "agent_sessions": ("key = %(key)s", _SESSION),
     "agent_states": (_OF_SESSION, _CHILD),
+    "agent_filters": (
+        _OF_SESSION,
+        _CHILD
+        | {"value": f"CASE kind WHEN 'metadata' THEN {_SESSION['metadata']} ELSE {_SESSION['context']} END"},
+    ),
     "agent_messages": (_OF_SESSION, _CHILD),
     "agent_facts": (_OF_SESSION, _CHILD),
     "agent_checkpoints": (_OF_SESSION, _CHILD | {"id": "md5(id::text || n)::uuid"}),
@@ -77,9 +82,9 @@ def _multiply(url: str, stored: int, paused: int) -> None:
 
 async def seed(url: str, *, stored: int, paused: int) -> Figures:
     """Store `session-0` and up. Those whose numbers are multiples of `stored // paused` wait for approval."""
-    agent = seeded_agent()
+    agent, filtered = seeded_agent(), {"metadata": {"app": "desk"}, "context": {"region": "south"}}
     async with Helix(url, agents=[agent]) as helix:
-        assert (await helix.run(agent, "0", session_id="finished")).status == "completed"
-        assert (await helix.run(agent, "1", session_id="paused")).status == "paused"
+        assert (await helix.run(agent, "0", session_id="finished", **filtered)).status == "completed"
+        assert (await helix.run(agent, "1", session_id="paused", **filtered)).status == "paused"
     await asyncio.to_thread(_multiply, url, stored, paused)
     return {}

@@ -89,6 +89,7 @@ class Helix:
         pool_size: Connections for the store, and as many again for transactional tools.
         database_timeout: Seconds after which a silent statement counts as a lost connection.
         failover_after: Seconds without a heartbeat after which other replicas take this one's runs.
+        hung_after: Seconds for which the event loop may be blocked before the heartbeat stops.
         drain_timeout: Seconds that runs get at shutdown, before they are handed over.
         retention: How long a finished run's chunks and DBOS rows are kept. `None` keeps them.
         trace_content: Put messages, arguments and results on OpenTelemetry spans.
@@ -111,6 +112,7 @@ class Helix:
         pool_size: int = 10,
         database_timeout: float = 15.0,
         failover_after: float = 8.0,
+        hung_after: float = 60.0,
         drain_timeout: float = 10.0,
         retention: timedelta | None = timedelta(days=1),
         trace_content: bool = False,
@@ -129,6 +131,7 @@ class Helix:
             pool_size=pool_size,
             database_timeout=database_timeout,
             failover_after=failover_after,
+            hung_after=hung_after,
             drain_timeout=drain_timeout,
             retention=retention,
             trace_content=trace_content,
@@ -390,6 +393,7 @@ class Helix:
         allow_state: bool = False,
         allow_file_urls: bool = False,
         max_body_bytes: int = 10 * 1024 * 1024,
+        max_metadata_bytes: int = 64 * 1024,
         heartbeat: float = 15.0,
     ) -> "ASGIApp":
         """The HTTP routes, to mount in FastAPI or Starlette, or to serve alone.
@@ -403,6 +407,7 @@ class Helix:
             allow_state: Let callers set `state` in `/start`.
             allow_file_urls: Let callers attach files by URL, which this server or the provider then fetches.
             max_body_bytes: The largest request body.
+            max_metadata_bytes: The largest `metadata` that `/start` takes.
             heartbeat: Seconds between the comments that keep a quiet stream open.
         """
         from helix_dbos.server import build_app
@@ -419,6 +424,7 @@ class Helix:
             allow_state=allow_state,
             allow_file_urls=allow_file_urls,
             max_body_bytes=max_body_bytes,
+            max_metadata_bytes=max_metadata_bytes,
             heartbeat=heartbeat,
         )
 

@@ -106,14 +106,18 @@ class UsageLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class QueueLimits:
-    """An agent's limits across all replicas: runs at once, and starts in any `period` seconds."""
+    """An agent's limits across all replicas: runs at once, and starts in any `period` seconds.
+
+    `per_tenant` is how many runs one user may have at once. Sessions with no user count as one user's.
+    """
 
     concurrency: int | None = None
     max_starts: int | None = None
     period: float = 60.0
+    per_tenant: int | None = None
 
     def __post_init__(self) -> None:
-        _check_optional_counts(self, "concurrency", "max_starts")
+        _check_optional_counts(self, "concurrency", "max_starts", "per_tenant")
         check_seconds(self.period or -1, "QueueLimits.period")
 
 

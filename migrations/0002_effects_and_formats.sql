@@ -1,5 +1,6 @@
--- Commits made of effects, an index of each history, stops that are owed to other services, and room for stored
--- shapes to grow. The release before this one goes on working on the migrated schema, through agent_commit_v1.
+-- Commits made of effects, an index of each history, stops that are owed to other services, room for stored shapes
+-- to grow, and a stream and queues whose cost does not depend on their neighbours. The release before this one goes
+-- on working on the migrated schema.
 -- No table is rewritten. helix_dbos/store/sql/schema.sql shows the result, with its invariants.
 
 -- All traffic queues behind a request for these locks, and a transaction may hold either while it wants the other.
@@ -26,8 +27,20 @@ ALTER TABLE agent_sessions
 
 ALTER TABLE agent_runs ADD COLUMN more_usage jsonb;
 
-CREATE INDEX agent_sessions_due_in_any_format ON agent_sessions (coalesce(due_at, guarded_due_at))
-    WHERE coalesce(due_at, guarded_due_at) IS NOT NULL;
+UPDATE agent_runs r SET epochs = s.epoch FROM agent_sessions s
+WHERE s.run_id = r.id AND s.status IN ('queued', 'active');
+
+-- Checking a foreign key would read the session's row at every flush. A trigger deletes the chunks instead.
+ALTER TABLE agent_chunks ADD COLUMN progress json, DROP CONSTRAINT agent_chunks_session_fkey;
+
+DROP INDEX agent_sessions_by_metadata, agent_sessions_by_context;
+
+-- Root runs that wait to be dispatched are found by agent and user. All else that is due is found by its time.
+CREATE INDEX agent_sessions_waiting ON agent_sessions (agent, coalesce(user_id, ''), coalesce(due_at, guarded_due_at))
+    WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL;
+CREATE INDEX agent_sessions_otherwise_due ON agent_sessions (coalesce(due_at, guarded_due_at))
+    WHERE coalesce(due_at, guarded_due_at) IS NOT NULL
+        AND NOT (status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL);
 
 -- Where each turn, notice, call and spawned companion is in a history, so that a run need not load all of it.
 -- It is complete while the session's indexed_version is its version.
@@ -55,6 +68,27 @@ CREATE TABLE agent_child_stops (
 );
 
 CREATE INDEX agent_child_stops_due ON agent_child_stops (due_at);
+
+-- What lists filter on. An index on agent_sessions itself would be written again by every turn.
+CREATE TABLE agent_filters (
+    session  bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    kind     text NOT NULL,  -- 'metadata' or 'context'
+    value    jsonb NOT NULL,
+    PRIMARY KEY (session, kind)
+);
+
+INSERT INTO agent_filters SELECT key, 'metadata', metadata FROM agent_sessions WHERE metadata <> '{}';
+INSERT INTO agent_filters SELECT key, 'context', context FROM agent_sessions WHERE context <> '{}';
+
+CREATE INDEX agent_filters_by_metadata ON agent_filters USING gin (value jsonb_path_ops) WHERE kind = 'metadata';
+CREATE INDEX agent_filters_by_context ON agent_filters USING gin (value jsonb_path_ops) WHERE kind = 'context';
+
+-- One row.
+CREATE TABLE agent_secrets (
+    secret  uuid PRIMARY KEY DEFAULT gen_random_uuid()
+);
+
+INSERT INTO agent_secrets DEFAULT VALUES;
 
 -- Why the write described by `c` may not go ahead on the locked row `s`, or NULL.
 -- A writer says which format it knows, and the first release, which does not say, knows format 1.
@@ -115,6 +149,195 @@ END $$;
 
 CREATE TRIGGER agent_format_raised AFTER UPDATE OF format ON agent_sessions FOR EACH ROW
     WHEN (NEW.format > OLD.format AND NEW.parent IS NOT NULL) EXECUTE FUNCTION agent_raise_parent_format_v1();
+
+-- Stores those of `chunks`, numbered from `first`, that are past `head`, and returns the new head.
+-- One writer numbers a session's chunks, so sending some again is harmless. A row ends at about 64 KB.
+CREATE OR REPLACE FUNCTION agent_append_chunks_v1(session bigint, head bigint, first bigint, chunks text)
+RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    lines text[] := string_to_array(chunks, E'\n');
+    last bigint := first + cardinality(lines) - 1;
+BEGIN
+    IF last IS NULL OR last <= head THEN
+        RETURN head;
+    ELSIF first > head + 1 THEN
+        RAISE EXCEPTION 'chunk % would leave a gap after %', first, head;
+    END IF;
+    lines := lines[head + 2 - first:];
+    IF octet_length(chunks) <= 65536 THEN
+        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
+        VALUES (session, head + 1, last, array_to_string(lines, E'\n'));
+    ELSE
+        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
+        SELECT session, head + min(n), head + max(n), string_agg(line, E'\n' ORDER BY n) FROM (
+            SELECT line, n, sum(octet_length(line)) OVER (ORDER BY n) / 65536 AS part
+            FROM unnest(lines) WITH ORDINALITY sent (line, n)) parts
+        GROUP BY part;
+    END IF;
+    RETURN last;
+END $$;
+
+-- Stores a call's start mark or its result. Fenced like a commit, but the version stays.
+CREATE OR REPLACE FUNCTION agent_stage_v1(c jsonb, new_result json, chunks text, new_writes jsonb)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    refusal text;
+BEGIN
+    PERFORM set_config('lock_timeout', c->>'patience', true) WHERE c ? 'patience';
+    SELECT * INTO s FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+    s.context := NULL;
+    s.metadata := NULL;
+    refusal := agent_refusal_v1(s, c);
+    IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    -- A read-back voids under this same lock, so this check cannot miss it.
+    IF EXISTS (SELECT FROM agent_checkpoints WHERE id = (c->>'attempt')::uuid) THEN RETURN 'stale'; END IF;
+
+    INSERT INTO agent_staging (session, call_id, attempt, starts, wave, final, result, writes)
+    VALUES (s.key, c->>'call', (c->>'attempt')::uuid, (c->>'starts')::smallint, (c->>'wave')::smallint,
+        (c->>'final')::boolean, new_result, new_writes)
+    ON CONFLICT (session, call_id) DO UPDATE SET attempt = excluded.attempt, starts = excluded.starts,
+        wave = excluded.wave, final = excluded.final, result = excluded.result, writes = excluded.writes;
+    s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head);
+    UPDATE agent_sessions SET progress = (c->>'progress')::json,
+        stream_head = agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks)
+    WHERE key = s.key;
+    RETURN s.key;
+END $$;
+
+-- Waits for any flush of a run's tokens, keeps others out, and returns the stream's true head.
+CREATE FUNCTION agent_lock_stream_v1(session_key bigint, run uuid, head bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM agent_runs WHERE id = run FOR NO KEY UPDATE;
+    RETURN coalesce((SELECT max(last_sequence) FROM agent_chunks WHERE session = session_key AND last_sequence > head), head);
+END $$;
+
+-- A run that changes hands fences its flushes, and gets a session row that is up to date with its chunks.
+CREATE FUNCTION agent_hand_over_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    UPDATE agent_runs SET epochs = NEW.epoch WHERE id = NEW.run_id;
+    NEW.stream_head := agent_lock_stream_v1(OLD.key, OLD.run_id, OLD.stream_head);
+    NEW.progress := coalesce((
+        SELECT progress FROM agent_chunks WHERE session = OLD.key AND last_sequence > OLD.stream_head AND progress IS NOT NULL
+        ORDER BY last_sequence DESC LIMIT 1), OLD.progress);
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER agent_epoch_raised BEFORE UPDATE OF epoch ON agent_sessions FOR EACH ROW
+    WHEN (NEW.epoch > OLD.epoch AND NEW.run_id = OLD.run_id AND NEW.version = OLD.version)
+    EXECUTE FUNCTION agent_hand_over_v1();
+
+-- This fires after the foreign keys have deleted the session's runs, and so after any flush that was under way.
+CREATE FUNCTION agent_delete_chunks_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM agent_chunks WHERE session = OLD.key;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_deleted AFTER DELETE ON agent_sessions FOR EACH ROW EXECUTE FUNCTION agent_delete_chunks_v1();
+
+-- Stores buffered chunks for the sessions of `runs`, and returns the keys of those that took them. Batches are as
+-- for agent_flush_v1, with a last field that says whether their progress is new. It only inserts, so it leaves no
+-- dead rows to step over while an old transaction keeps Postgres from pruning them.
+-- The first release's readers go by the session's row. With `publish`, that is kept up to date for them.
+CREATE FUNCTION agent_flush_v2(writer uuid, runs uuid[], batches text, publish boolean)
+RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    stored text;
+BEGIN
+    -- What follows needs a new snapshot once it has its locks.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN RETURN agent_flush_v1(writer, batches); END IF;
+    runs := ARRAY(SELECT id FROM agent_runs WHERE id = ANY (runs) AND status IS NULL FOR NO KEY UPDATE SKIP LOCKED);
+    WITH batch AS MATERIALIZED (
+        SELECT r.key, r.head, field[4]::bigint AS first, field[5] AS progress, field[7]::boolean AS progressed,
+            string_to_array(field[6], E'\n') AS lines
+        FROM string_to_table(batches, E'\x1e') sent, string_to_array(sent, E'\x1f') field, LATERAL (
+            SELECT session AS key, coalesce((
+                SELECT max(last_sequence) FROM agent_chunks WHERE session = r.session AND last_sequence > r.start_sequence
+            ), start_sequence) AS head
+            FROM agent_runs r WHERE id = field[2]::uuid AND epochs = field[3]::integer LIMIT 1) r
+        WHERE field[2]::uuid = ANY (runs) AND field[4]::bigint <= r.head + 1
+    ), fresh AS (
+        SELECT *, first + cardinality(lines) - 1 AS last FROM batch WHERE first + cardinality(lines) - 1 > head
+    ), appended AS (
+        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body, progress)
+        SELECT key, head + 1, last, array_to_string(lines[head + 2 - first:], E'\n'),
+            CASE WHEN progressed THEN progress::json END
+        FROM fresh
+    ), published AS (
+        UPDATE agent_sessions s SET stream_head = fresh.last, progress = fresh.progress::json FROM fresh
+        WHERE publish AND s.key = fresh.key AND s.key = ANY (ARRAY(
+            SELECT key FROM agent_sessions WHERE key = ANY (ARRAY(SELECT key FROM fresh)) FOR NO KEY UPDATE SKIP LOCKED))
+    )
+    SELECT coalesce(string_agg(key::text, ' '), '') INTO stored FROM batch;
+    RETURN stored;
+END $$;
+
+CREATE FUNCTION agent_copy_filter_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO agent_filters (session, kind, value)
+    VALUES (NEW.key, TG_ARGV[0], CASE TG_ARGV[0] WHEN 'metadata' THEN NEW.metadata ELSE NEW.context END)
+    ON CONFLICT (session, kind) DO UPDATE SET value = excluded.value;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_metadata_set AFTER UPDATE OF metadata ON agent_sessions FOR EACH ROW
+    WHEN (NEW.metadata <> OLD.metadata) EXECUTE FUNCTION agent_copy_filter_v1('metadata');
+CREATE TRIGGER agent_context_set AFTER UPDATE OF context ON agent_sessions FOR EACH ROW
+    WHEN (NEW.context <> OLD.context) EXECUTE FUNCTION agent_copy_filter_v1('context');
+
+-- Locks a session and all beneath it, parents first, waiting at most `patience` for each. Returns its key.
+CREATE FUNCTION agent_lock_tree_v1(session_key bigint, patience text)
+RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    level bigint[];
+BEGIN
+    PERFORM set_config('lock_timeout', patience, true);
+    level := ARRAY(SELECT key FROM agent_sessions WHERE key = session_key FOR NO KEY UPDATE);
+    WHILE level <> '{}' LOOP
+        level := ARRAY(SELECT key FROM agent_sessions WHERE parent = ANY (level) ORDER BY key FOR NO KEY UPDATE);
+    END LOOP;
+    RETURN session_key;
+END $$;
+
+-- Takes up to `room` of the root runs that wait for these agents, and puts each off by `again` in case its taker
+-- dies. The runs of one agent and one user form a lane. The lanes take turns, beginning after the one that is
+-- given, and each gives its oldest run. `held` counts each user's runs, and a user who has `share` gets no more.
+CREATE FUNCTION agent_take_turns_v1(
+    agents text[], lane_agent text, lane_user text, room integer, held jsonb, share integer, again interval, known_format integer
+) RETURNS TABLE (id text, run_id uuid, epoch integer, agent text, user_id text)
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+#variable_conflict use_column
+DECLARE
+    took boolean := true;  -- Whether another round of the lanes may find anything.
+BEGIN
+    WHILE room > 0 LOOP
+        SELECT agent, coalesce(user_id, '') INTO lane_agent, lane_user FROM agent_sessions
+        WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
+            AND (agent, coalesce(user_id, '')) > (lane_agent, lane_user)
+        ORDER BY 1, 2 LIMIT 1;
+        IF NOT FOUND THEN
+            EXIT WHEN NOT took;
+            SELECT '', '', false INTO lane_agent, lane_user, took;
+        ELSIF lane_agent <> ALL (agents) THEN
+            SELECT coalesce(max(coalesce(user_id, '')), lane_user) INTO lane_user FROM agent_sessions
+            WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL AND agent = lane_agent;
+        ELSIF lane_user = '' OR coalesce((held->>lane_user)::integer, 0) < share THEN
+            RETURN QUERY UPDATE agent_sessions SET dispatched = true, due_at = now() + again WHERE key = (
+                SELECT key FROM agent_sessions
+                WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
+                    AND agent = lane_agent AND coalesce(user_id, '') = lane_user
+                    AND coalesce(due_at, guarded_due_at) <= now() AND format <= known_format
+                ORDER BY coalesce(due_at, guarded_due_at) LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
+            RETURNING id, run_id, epoch, agent, user_id;
+            CONTINUE WHEN NOT FOUND;
+            SELECT true, room - 1, held || jsonb_build_object(lane_user, coalesce((held->>lane_user)::integer, 0) + 1)
+            INTO took, room, held;
+        END IF;
+    END LOOP;
+END $$;
 
 -- The effects of a commit. Each takes the session's row as the commit has it so far, and returns it with its own
 -- changes, which agent_commit_v2 then stores. They run under that function's settings.
@@ -218,9 +441,8 @@ END $$;
 
 CREATE FUNCTION agent_effect_attributes_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE agent_sessions SET context = coalesce((given->>'context')::jsonb, context),
-        metadata = coalesce((given->>'metadata')::jsonb, metadata)
-    WHERE key = s.key;
+    UPDATE agent_sessions SET context = (given->>'context')::jsonb WHERE key = s.key AND given ? 'context';
+    UPDATE agent_sessions SET metadata = (given->>'metadata')::jsonb WHERE key = s.key AND given ? 'metadata';
 END $$;
 
 CREATE FUNCTION agent_effect_start_v1(INOUT s agent_sessions, call_ids jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
@@ -264,7 +486,8 @@ END $$;
 
 CREATE FUNCTION agent_effect_stop_children_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM agent_request_stop_v1(key, run_id, (given->>'stop')::json, false) FROM agent_sessions
+    PERFORM agent_request_stop_v1(agent_lock_tree_v1(key, current_setting('lock_timeout')), run_id, (given->>'stop')::json, false)
+    FROM agent_sessions
     WHERE parent = s.key AND delegated AND status IN ('queued', 'active', 'paused');
     INSERT INTO agent_child_stops (child_id, agent, request)
     SELECT owed.child_id, owed.agent, owed.request::json
@@ -293,16 +516,18 @@ BEGIN
 END $$;
 
 -- The one commit. It locks or creates the session, stores the chunks, applies c->'effects' in order, and writes
--- the checkpoint. Returns the session's key, or a refusal.
+-- the checkpoint. It waits for a lock for c->'patience'. Returns the session's key, or a refusal.
 CREATE FUNCTION agent_commit_v2(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
 RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
 DECLARE
     s agent_sessions;
     attempt uuid := c->>'attempt';
-    refusal text := agent_precondition_v1(c);
+    refusal text;
     effect text;
     given jsonb;
 BEGIN
+    PERFORM set_config('lock_timeout', c->>'patience', true) WHERE c ? 'patience';
+    refusal := agent_precondition_v1(c);
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'create' THEN
         INSERT INTO agent_sessions
@@ -321,6 +546,7 @@ BEGIN
 
     s.version := s.version + 1;
     s.due_at := coalesce(s.due_at, s.guarded_due_at);
+    IF s.owner IS NOT NULL THEN s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head); END IF;
     s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
     FOR effect, given IN SELECT key, value FROM jsonb_array_elements(c->'effects') item (one), jsonb_each(one) LOOP
         CASE effect

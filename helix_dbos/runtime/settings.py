@@ -29,6 +29,7 @@ class Settings:
     pool_size: int
     database_timeout: float
     failover_after: float
+    hung_after: float
     drain_timeout: float
     retention: timedelta | None
     trace_content: bool
@@ -39,7 +40,7 @@ class Settings:
             raise InvalidInputError("limits must be a StoreLimits.")
         for name in ("max_concurrent_runs", "max_depth", "pool_size"):
             check_count(getattr(self, name), name)
-        for name in ("database_timeout", "failover_after"):
+        for name in ("database_timeout", "failover_after", "hung_after"):
             check_seconds(getattr(self, name) or 0, name)
         if self.drain_timeout is None:
             raise InvalidInputError("drain_timeout must be a number of seconds. 0 hands runs over at once.")

@@ -153,6 +153,10 @@ class Background:
         task.add_done_callback(self._forget)
         return task
 
+    async def briefly(self, work: Coroutine[Any, Any, object]) -> None:
+        """Await work that is quick as a rule. If it is held up, leave it to go on by itself."""
+        await asyncio.wait([self.spawn(work)], timeout=0.05)
+
     async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
         """Await work in the caller's context. It goes on to its end even if the caller is cancelled."""
         return await asyncio.shield(self.spawn(work, context=contextvars.copy_context()))

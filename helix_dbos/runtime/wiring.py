@@ -14,6 +14,7 @@ from helix_dbos.runtime.calls.finish import FinishExecutor
 from helix_dbos.runtime.calls.function import FunctionExecutor
 from helix_dbos.runtime.calls.transactional import TransactionalExecutor
 from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.cluster.dispatcher import RunDispatcher
 from helix_dbos.runtime.cluster.health import HealthCheck
 from helix_dbos.runtime.cluster.heartbeat import Heartbeat
 from helix_dbos.runtime.cluster.membership import Membership
@@ -21,8 +22,16 @@ from helix_dbos.runtime.cluster.recent import RecentSessions
 from helix_dbos.runtime.cluster.retention import Retention
 from helix_dbos.runtime.cluster.sweep import Sweep
 from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
-from helix_dbos.runtime.features import hooks, result_size, toolset_instructions, trimming, usage_limits
+from helix_dbos.runtime.features import (
+    counting,
+    hooks,
+    result_size,
+    toolset_instructions,
+    trimming,
+    usage_limits,
+)
 from helix_dbos.runtime.features.companions import notices
 from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
 from helix_dbos.runtime.features.remote_stops import RemoteStops
@@ -48,7 +57,7 @@ from helix_dbos.store.preflight import preflight
 from helix_dbos.store.tool_transaction import ToolTransactions
 
 
-def features(service: Service) -> list[Feature]:
+def features(service: Service, remote_stops: RemoteStops) -> list[Feature]:
     """What plugs into a run's stages. Within a stage they run in this order, so hooks see the final request."""
     return [
         partial(notices.plug_in, service),
@@ -56,6 +65,8 @@ def features(service: Service) -> list[Feature]:
         toolset_instructions.plug_in,
         trimming.plug_in,
         result_size.plug_in,
+        counting.plug_in,
+        remote_stops.plug_in,
         hooks.plug_in,
     ]
 
@@ -97,7 +108,8 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(db.close)
         transactions = ToolTransactions(db, settings.session_factory, settings.pool_size)
         stack.push_async_callback(transactions.close)
-        workflows = Workflows(settings, await ownership.store_identity(db))
+        identity = await ownership.store_identity(db)
+        workflows = Workflows(settings, identity.name)
         agents = {name: LoadedAgent(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
         for agent in agents.values():
             await stack.enter_async_context(agent.in_use())
@@ -113,29 +125,52 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(background.close, patience=FAREWELL_SECONDS)
 
         replica_id, recent = new_id(), RecentSessions()
-        replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=Flusher(db, replica_id))
-        worker = Worker(replica, agents, workflows, recent) if settings.worker else None
-        service = _service(replica, agents, worker, workflows, recent, background)
-        replica.features.extend(features(service))
+        heartbeat = Heartbeat(settings, replica_id, list(agents))
+        flusher = Flusher(db, replica_id, lambda: heartbeat.beside_first_release)
+        replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher)
+        limits = {name: agent.queue for name, agent in catalog.agents.items() if agent.queue is not None}
+        queues = Queues(workflows, limits, settings.max_concurrent_runs)
+        worker = Worker(replica, agents, workflows, queues, recent) if settings.worker else None
+        service = _service(replica, agents, worker, workflows, recent, background, identity.secret)
+        # A child is started through the service, which hands it to the worker. So these two are filled in last.
+        replica.features.extend(features(service, remote_stops))
         replica.executors.extend(executors(service, transactions, remote_stops))
-        retention = Retention(
-            db, workflows, settings.retention, [agent.queue for agent in catalog.agents.values()]
-        )
+        retention = Retention(db, workflows, settings.retention, limits.values())
 
-        heartbeat = None
         if worker is not None:
-            heartbeat = Heartbeat(settings, replica_id, list(agents))
-            sweep = Sweep(
-                db=db,
-                worker=worker,
-                workflows=workflows,
-                heartbeat=heartbeat,
-                agents=agents,
-                failover_after=settings.failover_after,
+            dispatcher = RunDispatcher(
+                db,
+                worker,
+                workflows,
+                queues,
+                agents,
+                background,
+                again=settings.failover_after / 2,
                 carry_out_stop=service.stops.carry_out,
                 expire_questions=service.answers.expire,
             )
-            await Membership(settings, sweep, replica.flusher, retention, background).join(stack)
+            sweep = Sweep(
+                db=db,
+                worker=worker,
+                dispatcher=dispatcher,
+                workflows=workflows,
+                queues=queues,
+                heartbeat=heartbeat,
+                retention=retention,
+                agents=list(agents),
+                failover_after=settings.failover_after,
+            )
+            await Membership(
+                settings=settings,
+                db=db,
+                worker=worker,
+                workflows=workflows,
+                queues=queues,
+                heartbeat=heartbeat,
+                sweep=sweep,
+                flusher=flusher,
+                background=background,
+            ).join(stack)
         health = HealthCheck(db, background, worker, heartbeat)
         yield Runtime(loop=asyncio.get_running_loop(), service=service, retention=retention, health=health)
 
@@ -147,12 +182,13 @@ def _service(
     workflows: Workflows,
     recent: RecentSessions,
     background: Background,
+    secret: str,
 ) -> Service:
     db, settings = replica.db, replica.settings
     committer = Committer(db, settings.limits, agents, worker)
     stops = Stops(db, committer, background, partial(hooks.report_abort, settings.deps))
     return Service(
-        entries=Entries(db, committer, stops, recent, background),
+        entries=Entries(db, committer, stops, recent, background, secret),
         answers=Answers(db, settings, committer, stops, background),
         stops=stops,
         sessions=Sessions(db, committer, stops, workflows, recent, background),

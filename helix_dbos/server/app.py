@@ -33,6 +33,7 @@ def build_app(
     allow_state: bool,
     allow_file_urls: bool,
     max_body_bytes: int,
+    max_metadata_bytes: int,
     heartbeat: float,
 ) -> ASGIApp:
     """Check the options of `Helix.asgi`, and build its app. The Helix need not be open yet."""
@@ -46,6 +47,7 @@ def build_app(
     if on_pending not in ("cancel", "reject"):
         raise InvalidInputError("on_pending must be 'cancel' or 'reject'.")
     check_count(max_body_bytes, "max_body_bytes")
+    check_count(max_metadata_bytes, "max_metadata_bytes")
     check_seconds(heartbeat or 0, "heartbeat")
     gate = Gate(
         service=service,
@@ -57,6 +59,7 @@ def build_app(
         allow_state=allow_state,
         allow_file_urls=allow_file_urls,
         max_body_bytes=max_body_bytes,
+        max_metadata_bytes=max_metadata_bytes,
         heartbeat=heartbeat,
     )
     table = [*ROUTES, *chat.ROUTES]

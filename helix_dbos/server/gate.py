@@ -35,6 +35,7 @@ class Gate:
     allow_state: bool
     allow_file_urls: bool
     max_body_bytes: int
+    max_metadata_bytes: int
     heartbeat: float
 
 
@@ -75,16 +76,20 @@ class Caller:
             raise ValueError(f"authenticate returned a principal that cannot be stored. {error}") from error
         self.principal = replace(principal, user_id=user_id)
 
+    async def session(self) -> SessionInfo:
+        """The session's summary. Only the app's own `authorize` can have a use for its metadata and context."""
+        return await self.service.lists.session(self.session_id, brief=self.gate.authorize is None)
+
     async def find(self) -> SessionInfo | None:
         """The session, if it exists. Nothing of it may be told before `admit` has passed."""
         try:
-            return await self.service.lists.session(self.session_id)
+            return await self.session()
         except NotFoundError:
             return None
 
     async def admit(self, action: Action) -> SessionInfo:
         """Return the session if it exists and the caller may do this to it."""
-        session = await self.service.lists.session(self.session_id)
+        session = await self.session()
         await self.check(action, session.agent, session)
         return session
 

@@ -21,6 +21,7 @@ from helix_dbos.server.requests import (
 from helix_dbos.server.responses import EventStream
 from helix_dbos.server.routing import Route
 from helix_dbos.session.model import Stop
+from helix_dbos.values.json import dumps
 from helix_dbos.wire.bodies import (
     AnswerBody,
     MessagePageBody,
@@ -31,6 +32,7 @@ from helix_dbos.wire.bodies import (
     StatusBody,
 )
 from helix_dbos.wire.events import encode_batch, encode_frame
+from helix_dbos.wire.failures import RequestRefused
 from helix_dbos.wire.frames import Fail, Frame, StoredChunks
 from helix_dbos.wire.headers import RUN_ID
 
@@ -43,6 +45,11 @@ async def start(caller: Caller, request: StartRequest) -> StartedBody:
     """Create a session and begin its first turn."""
     if request.state is not None and not caller.gate.allow_state:
         raise InvalidInputError("Callers may not set state here. The app can allow it with allow_state=True.")
+    if (size := len(dumps(request.metadata))) > (most := caller.gate.max_metadata_bytes) and request.metadata:
+        raise RequestRefused(
+            413,
+            f"metadata is {size} bytes, over the limit of {most}. The app can raise it with max_metadata_bytes=.",
+        )
     agent = caller.gate.catalog.name_of(request.agent_type, trusted=False)
     options = {
         "agent": agent,
@@ -52,7 +59,9 @@ async def start(caller: Caller, request: StartRequest) -> StartedBody:
         "idempotency_key": request.idempotency_key,
     }
     if not caller.session_id:  # It is chosen now, so that a failure can name the session to read.
-        caller.session_id = caller.entry("start", None, **options).new_session_id()
+        caller.session_id = await caller.service.entries.session_id_for(
+            caller.entry("start", None, **options)
+        )
     session = await caller.find()
     await caller.check("start", agent, session)
     return _started(await caller.enter("start", session, must_be_new=True, **options))
@@ -87,7 +96,7 @@ def _started(run: Started) -> StartedBody:
 async def submit_tool_result(caller: Caller, request: AnswerRequest) -> AnswerBody:
     """Answer a pending call. The first answer wins."""
     answer = request.answer()  # Before the session is read, or a 400 would tell a stranger that it exists.
-    session = await caller.service.lists.session(request.session_id)
+    session = await caller.session()
     result = await caller.answer(session, request.tool_call_id, answer)
     return AnswerBody(status=result.status, run_id=result.run_id)
 

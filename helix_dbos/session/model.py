@@ -161,7 +161,8 @@ class Session:
     key: int = 0
     user_id: str | None = None
     context: JsonObject = field(default_factory=dict)
-    metadata: JsonObject = field(default_factory=dict)
+    metadata: JsonObject | None = field(default_factory=dict)
+    """`None` if it was not loaded."""
     parent: int | None = None
     depth: int = 0
     companion: str | None = None

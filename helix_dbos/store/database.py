@@ -60,10 +60,16 @@ class DriverFailure(Exception):
         return DriverFailure("size" if state == "54000" else "rejected", error)
 
     @property
+    def locked(self) -> bool:
+        return self.sqlstate == "55P03"
+
+    @property
     def reason(self) -> str:
         """The cause in words that hold no SQL, host or data."""
         if self.refusal is not None:
             return self.refusal.reason
+        if self.locked:
+            return "another transaction has the session locked (55P03)"
         if self.sqlstate is None:
             return "the database could not be reached" if self.kind == "unsent" else "the connection was lost"
         with suppress(KeyError):

@@ -8,7 +8,8 @@ from helix_dbos.results import Status
 from helix_dbos.session.formats import usage_from
 from helix_dbos.session.model import Session
 from helix_dbos.session.stream import Child
-from helix_dbos.store.database import Database, query
+from helix_dbos.store.database import Database, DriverFailure, query
+from helix_dbos.store.locks import waiting_for_locks
 from helix_dbos.store.queries import load_queries
 from helix_dbos.store.rows import output_and_error
 from helix_dbos.values.json import loads
@@ -73,4 +74,9 @@ async def tree_epochs(db: Database, key: int) -> dict[str, int]:
 
 
 async def delete_tree(db: Database, key: int) -> None:
-    await query(db, "delete the session", SQL["delete_tree"], key=key)
+    try:
+        await waiting_for_locks(
+            lambda patience: db.execute(SQL["delete_tree"], {"key": key, "patience": patience})
+        )
+    except DriverFailure as failure:
+        raise failure.as_error("delete the session") from failure.cause

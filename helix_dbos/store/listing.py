@@ -45,7 +45,11 @@ async def _page(
         for key, value in filters.items()
         if value
     }
-    found = await query(db, "read the list", SQL[name], **bound, cursor=paging.cursor, limit=paging.limit + 1)
+    contains = (SQL["contains"].replace("KIND", kind) for kind in ("metadata", "context") if bound[kind])
+    statement = SQL[name].replace("{containing}", " ".join(contains))
+    found = await query(
+        db, "read the list", statement, **bound, brief=False, cursor=paging.cursor, limit=paging.limit + 1
+    )
     with decoding("A listed row"):
         items = [decode(row) for row in found[: paging.limit]]
     return Page(items, str(found[paging.limit - 1].page_key) if len(found) > paging.limit else None)
@@ -56,7 +60,7 @@ async def _page_of_session(
 ) -> Page[Item]:
     page = await _page(db, name, {"id": session_id}, paging, decode)
     if not page.items:
-        await session_info(db, session_id)  # An unknown session is an error, not an empty list.
+        await session_info(db, session_id, brief=True)  # An unknown session is an error, not an empty list.
     return page
 
 
@@ -77,9 +81,9 @@ def _session_info(row: Row) -> SessionInfo:
     )
 
 
-async def session_info(db: Database, session_id: str) -> SessionInfo:
-    """One session's summary."""
-    if not (found := await query(db, "read the session", SQL["session"], id=session_id)):
+async def session_info(db: Database, session_id: str, *, brief: bool = False) -> SessionInfo:
+    """One session's summary. A `brief` one has no metadata and no context, which may be large."""
+    if not (found := await query(db, "read the session", SQL["session"], id=session_id, brief=brief)):
         raise no_session(session_id)
     return _session_info(found[0])
 

@@ -1,5 +1,6 @@
 """Reading a session, with a window of its history, in one statement."""
 
+import uuid
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from helix_dbos.errors import CorruptRowError, HelixError, HistoryIncompleteErro
 from helix_dbos.messages import Message
 from helix_dbos.session.checkpoints import StoredCheckpoint, fold_changes
 from helix_dbos.session.codec import from_jsonb
+from helix_dbos.session.entry import Entry
 from helix_dbos.session.formats import (
     NewerSessionError,
     check_row_format,
@@ -17,6 +19,7 @@ from helix_dbos.session.formats import (
     decoding,
     keyed_progress,
 )
+from helix_dbos.session.ids import digest
 from helix_dbos.session.model import Progress, Question, Session, Stop
 from helix_dbos.session.window import Fact, FactKind, Window
 from helix_dbos.store import rows
@@ -56,10 +59,18 @@ class Loaded:
 
 
 async def load(
-    db: Queryable, session_id: str, window: Extent, *, idempotency_key: str | None = None
+    db: Queryable,
+    session_id: str,
+    window: Extent,
+    *,
+    idempotency_key: str | None = None,
+    metadata: bool = False,
 ) -> Loaded | None:
-    """Read a session, or return `None` if there is none. A window with a gap or a bad row is refused."""
-    named = {"id": session_id, "window": window, "idempotency_key": idempotency_key}
+    """Read a session, or return `None` if there is none. A window with a gap or a bad row is refused.
+
+    Its `metadata` is read only if asked for: a run has no use for it, and it may be large.
+    """
+    named = {"id": session_id, "window": window, "idempotency_key": idempotency_key, "metadata": metadata}
     if not (found := await query(db, "read the session", SQL["session"], **named)):
         return None
     [row] = found
@@ -73,9 +84,9 @@ async def load(
     return Loaded(session, row.committed_head, output, error, repeated)
 
 
-async def load_existing(db: Queryable, session_id: str, window: Extent) -> Loaded:
+async def load_existing(db: Queryable, session_id: str, window: Extent, *, metadata: bool = False) -> Loaded:
     """Like `load`, but a missing session is a `NotFoundError`."""
-    if (loaded := await load(db, session_id, window)) is None:
+    if (loaded := await load(db, session_id, window, metadata=metadata)) is None:
         raise no_session(session_id)
     return loaded
 
@@ -124,7 +135,7 @@ def _session(session_id: str, row: Row, details: JsonObject) -> Session:
     session = _bare_session(session_id, row, details["stop"])
     session.user_id, session.parent, session.depth = row.user_id, row.parent, row.depth
     session.companion, session.delegated = row.companion, row.delegated
-    session.context, session.metadata = from_jsonb(row.context), from_jsonb(row.metadata)
+    session.context, session.metadata = from_jsonb(row.context), row.metadata and from_jsonb(row.metadata)
     session.progress = Progress.from_json(keyed_progress(details["progress"], details["more_progress"]))
     session.staged = {call["call_id"]: rows.staged_call(call) for call in details["staged"] or ()}
     session.inherited_writes = any(staged.writes for staged in session.staged.values())
@@ -132,7 +143,7 @@ def _session(session_id: str, row: Row, details: JsonObject) -> Session:
     session.asked = set(details["asked"] or ())
     session.state = fold_changes(from_jsonb(row.state), row.changes.split("\n") if row.changes else [])
     session.state_lag = len(row.changes or "")
-    session.size = len(row.state) + len(row.messages or "")
+    session.size = len(row.state) + len(row.context) + len(row.metadata or "") + len(row.messages or "")
     return session
 
 
@@ -150,6 +161,19 @@ def _messages(session_id: str, row: Row) -> list[Message]:
             f"{problem}: {count} of its {row.message_count} messages are stored. Restore them."
         )
     return messages
+
+
+async def keyed_session_id(db: Queryable, entry: Entry, secret: str) -> str:
+    """The session that an entry's idempotency key names.
+
+    Every release derives the same id, but so can a stranger who knows the key. If one has taken that id, the
+    session gets another, which is derived with the store's secret.
+    """
+    public = entry.new_session_id()
+    private = str(uuid.UUID(digest([secret, public])))
+    named = {"agent": entry.agent, "user_id": entry.user_id, "key": entry.idempotency_key}
+    [row] = await query(db, "read the session", SQL["keyed_session"], public=public, private=private, **named)
+    return private if row.private else public
 
 
 async def find_facts(db: Queryable, session: Session, kind: FactKind, names: Collection[str]) -> set[str]:

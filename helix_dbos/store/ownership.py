@@ -1,7 +1,7 @@
-"""Who runs what: heartbeats, claims, releases, stops, and the sessions that are due a look."""
+"""Who runs what: heartbeats, claims, releases and stops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError
@@ -9,6 +9,7 @@ from helix_dbos.session.codec import moment
 from helix_dbos.session.formats import SESSION_FORMAT
 from helix_dbos.session.model import Stop
 from helix_dbos.store.database import Database, DriverFailure, query
+from helix_dbos.store.locks import waiting_for_locks
 from helix_dbos.store.queries import load_queries
 
 SQL = load_queries("ownership")
@@ -23,30 +24,28 @@ class Lease:
     epoch: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Due:
-    """A session that needs a worker's attention."""
-
-    lease: Lease
-    agent: str
-    child: bool
-    paused: bool
-    stopping: bool
-    dispatched: bool
-    """Whether a workflow has been asked for already, for this epoch."""
-
-
-async def store_identity(db: Database) -> str:
+@dataclass(frozen=True, slots=True)
+class StoreIdentity:
+    name: str
     """What tells this store from any other, also from one with the same names on another server."""
+    secret: str = field(repr=False)
+
+
+async def store_identity(db: Database) -> StoreIdentity:
     [row] = await query(db, "reach the database", SQL["store_identity"])
-    return f"{row.database}.{db.schema}.{row.made}"
+    return StoreIdentity(f"{row.database}.{db.schema}.{row.made}", row.secret)
 
 
-async def beat(db: Database, replica: str, lease: float, version: str, agents: Sequence[str]) -> datetime:
-    """Say that a replica is alive for `lease` more seconds by the database's clock, and return its time."""
-    knows = {"version": version, "agents": list(agents), "format": SESSION_FORMAT}
+async def beat(
+    db: Database, replica: str, lease: float, version: str, agents: Sequence[str]
+) -> tuple[datetime, bool]:
+    """Say that a replica is alive for `lease` more seconds by the database's clock.
+
+    Returns that clock's time, and whether a replica of the first release is alive.
+    """
+    knows = {"version": version, "agents": " ".join(agents), "format": SESSION_FORMAT}
     [row] = await query(db, "send a heartbeat", SQL["beat"], id=replica, lease=float(lease), **knows)
-    return moment(row.now)
+    return moment(row.now), row.first_release_alive
 
 
 async def live_versions(db: Database, agent: str) -> set[str]:
@@ -72,10 +71,11 @@ def _named(lease: Lease) -> dict[str, object]:
     return {"id": lease.session_id, "run": lease.run_id, "epoch": lease.epoch}
 
 
-async def release_orphans(db: Database, as_of: datetime) -> list[tuple[str, str]]:
-    """Release the runs whose owners' heartbeats had lapsed by then. Returns their session and run ids."""
+async def release_orphans(db: Database, as_of: datetime) -> list[tuple[str, str, str]]:
+    """Release the runs whose owners' heartbeats had lapsed by then. Returns each one's session, run and agent."""
     return [
-        (row.id, row.run_id) for row in await query(db, "release runs", SQL["release_orphans"], as_of=as_of)
+        (row.id, row.run_id, row.agent)
+        for row in await query(db, "release runs", SQL["release_orphans"], as_of=as_of)
     ]
 
 
@@ -91,34 +91,12 @@ async def owned(db: Database, owner: str) -> dict[Lease, Stop | None]:
     return {Lease(row.id, row.run_id, row.epoch): Stop.from_column(row.stop) for row in found}
 
 
-async def current_epochs(db: Database, run_ids: Sequence[str]) -> dict[str, int]:
-    """The epoch of each of these runs that has not ended."""
-    found = await query(db, "read runs", SQL["current_epochs"], runs=list(run_ids))
-    return {row.run_id: row.epoch for row in found}
-
-
-async def take_due(
-    db: Database, agents: Sequence[str], *, slot_agents: Sequence[str], room: int, again: float, limit: int
-) -> list[Due]:
-    """Take sessions that are due, and put each off by at least `again` seconds in case this worker dies.
-
-    Root runs of `slot_agents` need one of the worker's slots, so at most `room` of those are taken.
-    """
-    named = {"agents": list(agents), "slot_agents": list(slot_agents), "room": room, "limit": limit}
+async def current_epochs(db: Database, run_ids: Sequence[str], *, ended_within: float) -> dict[str, int]:
+    """The epoch of each of these runs that has not ended, or did so within so many seconds."""
     found = await query(
-        db, "find due runs", SQL["take_due"], **named, again=float(again), format=SESSION_FORMAT
+        db, "read runs", SQL["current_epochs"], runs=list(run_ids), ended_within=float(ended_within)
     )
-    return [
-        Due(
-            lease=Lease(row.id, row.run_id, row.epoch),
-            agent=row.agent,
-            child=row.child,
-            paused=row.paused,
-            stopping=row.stopping,
-            dispatched=row.dispatched,
-        )
-        for row in sorted(found, key=lambda row: row.run_id)
-    ]
+    return {row.run_id: row.epoch for row in found}
 
 
 async def request_stop(db: Database, key: int, run_id: str, stop: Stop) -> list[str] | None:
@@ -127,12 +105,17 @@ async def request_stop(db: Database, key: int, run_id: str, stop: Stop) -> list[
     lost = False
     for _ in range(3):  # Being tied to its run, a stop is safe to send again.
         try:
-            asked: list[str] | None = (await db.execute(SQL["request_stop"], parameters))[0].asked
+            [row] = await waiting_for_locks(
+                lambda patience: db.execute(SQL["request_stop"], parameters | {"patience": patience})
+            )
+            asked: list[str] | None = row.asked
             return asked
         except DriverFailure as failure:
             if failure.kind in ("size", "rejected"):
                 raise failure.as_error("stop the run") from failure.cause
             lost, last = lost or failure.kind == "lost", failure
+            if failure.locked:
+                break
     if lost:
         raise CommitOutcomeUnknownError(f"The stop may not have been stored: {last.reason}.") from last.cause
     raise CommitNotAppliedError(

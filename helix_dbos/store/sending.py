@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from helix_dbos import metrics
 from helix_dbos.errors import (
     CommitNotAppliedError,
     CommitOutcomeUnknownError,
@@ -17,6 +19,7 @@ from helix_dbos.session.model import Session
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.session.stream import Batch
 from helix_dbos.store.database import Database, DriverFailure, Queryable
+from helix_dbos.store.locks import LOCK_SECONDS, waiting_for_locks
 from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import JsonObject, dumps, loads
 
@@ -44,6 +47,8 @@ class Write:
     """An attempt that may yet land, and how it failed. No other is sent until it is settled."""
     refusals: int = 0
     """Attempts that did not apply although the database was answering."""
+    blocked: bool = False
+    """Whether the last attempt found a row locked. That is no refusal: the lock will be let go."""
 
 
 async def send(db: Database, write: Write, through: Queryable | None = None) -> None:
@@ -55,10 +60,14 @@ async def send(db: Database, write: Write, through: Queryable | None = None) -> 
         return
     attempt = new_id()
     try:
-        answer = await _attempt(through or db, write, attempt)
+        if through is None:
+            answer = await waiting_for_locks(partial(_attempt, db, write, attempt), blocked=write.blocked)
+        else:
+            answer = await _attempt(through, write, attempt)
     except DriverFailure as failure:
         if failure.kind != "lost":
-            write.refusals += failure.kind == "contended"
+            write.blocked = failure.locked
+            write.refusals += failure.kind == "contended" and not failure.locked
             raise _definite(write, failure) from failure.cause
         write.unsettled = (attempt, failure.cause)
         if await settle(db, write):
@@ -90,8 +99,10 @@ async def send_in_transaction(transaction: Queryable, write: Write) -> None:
         raise _definite(write, failure) from failure.cause
 
 
-async def _attempt(db: Queryable, write: Write, attempt: str) -> str:
-    parameters = write.values | {"c": dumps(write.header | {"attempt": attempt}).decode()}
+async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"{LOCK_SECONDS}s") -> str:
+    parameters = write.values | {
+        "c": dumps(write.header | {"attempt": attempt, "patience": patience}).decode()
+    }
     size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
     if size > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
@@ -110,8 +121,11 @@ async def settle(db: Database, write: Write) -> bool:
         "staged": write.staging,
     }
     try:
-        [row] = await db.execute(SQL["read_back"], parameters)
+        [row] = await waiting_for_locks(
+            lambda patience: db.execute(SQL["read_back"], parameters | {"patience": patience})
+        )
     except DriverFailure as failure:
+        metrics.UNKNOWN_OUTCOMES.record(1, {"helix.kind": "commit", metrics.AGENT: write.session.agent})
         raise CommitOutcomeUnknownError(f"Reading it back failed: {failure.reason}.") from cause
     write.unsettled = None
     answer = decide(loads(row.found), write.header)

@@ -13,14 +13,21 @@ from helix_dbos.values.json import dumps
 SQL = load_queries("stream_log")
 
 
-async def flush(db: Database, owner: str, batches: Sequence[tuple[Session, Batch]]) -> set[int]:
-    """Store many sessions' chunks in one commit. Returns the keys of those not locked or taken away."""
+async def flush(
+    db: Database, owner: str, batches: Sequence[tuple[Session, Batch]], *, publish: bool
+) -> set[int]:
+    """Store many sessions' chunks in one commit. Returns the keys of those not locked or taken away.
+
+    `publish` also writes each session's row, which is where the first release looks for the stream's head.
+    """
     text = "\x1e".join(
         f"{session.key}\x1f{session.run_id}\x1f{session.epoch}\x1f{batch.first}"
-        f"\x1f{batch.progress.column}\x1f{batch.text}"
+        f"\x1f{batch.progress.column}\x1f{batch.text}\x1f{batch.progress is not session.progress:d}"
         for session, batch in batches
     )
-    [row] = await query(db, "store stream chunks", SQL["flush"], owner=owner, batches=text)
+    runs = "{" + ",".join(session.run_id for session, _ in batches) + "}"
+    named = {"owner": owner, "runs": runs, "batches": text, "publish": publish}
+    [row] = await query(db, "store stream chunks", SQL["flush"], **named)
     return {int(key) for key in row.stored.split()}
 
 
@@ -38,8 +45,16 @@ class ChunkPage:
 
 async def read(db: Database, wanted: Sequence[tuple[str, int | None]]) -> list[ChunkPage]:
     """For each run id and cursor, a page of the chunks after it. With no cursor, just the status."""
-    request = dumps([{"run": run_id, "after": after} for run_id, after in wanted]).decode()
-    return [_page(row) for row in await query(db, "read a stream", SQL["read"], wanted=request)]
+    return [_page(row) for row in await query(db, "read a stream", SQL["read"], wanted=_request(wanted))]
+
+
+async def news(db: Database, wanted: Sequence[tuple[str, int | None]]) -> list[int]:
+    """The indexes of those for which `read` would find something. This costs far less for each."""
+    return [row.number - 1 for row in await query(db, "read a stream", SQL["news"], wanted=_request(wanted))]
+
+
+def _request(wanted: Sequence[tuple[str, int | None]]) -> str:
+    return dumps([{"run": run_id, "after": after} for run_id, after in wanted]).decode()
 
 
 def _page(row: Row) -> ChunkPage:
@@ -48,8 +63,8 @@ def _page(row: Row) -> ChunkPage:
     return ChunkPage(
         exists=row.found,
         end=row.end_sequence,
-        head=row.stream_head or 0,
-        floor=row.stream_floor or 0,
+        head=row.head or 0,
+        floor=row.floor or 0,
         first=row.first or 0,
         lines=row.body.split("\n") if row.body else (),
     )

@@ -86,7 +86,7 @@ async def test_a_result_whose_shaping_fails_reaches_nobody_and_is_not_made_again
 
     ran = []
     monkeypatch.setattr(
-        wiring, "features", lambda service: [lambda scope: scope.stages.shape_result.append(redact)]
+        wiring, "features", lambda *parts: [lambda scope: scope.stages.shape_result.append(redact)]
     )
     helix = await serve(agent_calling("read", tools=[tool(lambda: ran.append(1) or "SECRET", name="read")]))
     assert "redactor" in (await helix.run("agent", "go", session_id="s")).error.message
@@ -96,6 +96,6 @@ async def test_a_result_whose_shaping_fails_reaches_nobody_and_is_not_made_again
 
 
 async def test_a_feature_that_cannot_plug_in_fails_the_run(serve, monkeypatch):
-    monkeypatch.setattr(wiring, "features", lambda service: [lambda scope: 1 / 0])
+    monkeypatch.setattr(wiring, "features", lambda *parts: [lambda scope: 1 / 0])
     helix = await serve(agent_calling("missing"))
     assert "ZeroDivisionError" in (await helix.run("agent", "go")).error.message

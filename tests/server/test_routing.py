@@ -53,6 +53,7 @@ async def http():
         allow_state=False,
         allow_file_urls=False,
         max_body_bytes=1000,
+        max_metadata_bytes=0,
         heartbeat=1,
     )
     transport = httpx.ASGITransport(Router(served(gate, [LABEL])))

@@ -25,12 +25,12 @@ class Health:
 
 @dataclass(frozen=True)
 class HealthCheck:
-    """`worker` and `heartbeat` are `None` in a process that executes no runs."""
+    """`worker` is `None` in a process that executes no runs."""
 
     db: Database
     background: Background
     worker: Worker | None
-    heartbeat: Heartbeat | None
+    heartbeat: Heartbeat
 
     async def run(self) -> Health:
         problem = await self._problem()
@@ -48,6 +48,6 @@ class HealthCheck:
             return f"The database did not answer within {HEALTH_SECONDS} seconds."
         except HelixError as error:
             return error.message
-        if self.heartbeat is not None and self.heartbeat.lapsed:
+        if self.worker is not None and self.heartbeat.lapsed:
             return "This process's heartbeat has lapsed, so other replicas take its runs."
         return None

@@ -2,8 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -26,14 +28,19 @@ class Heartbeat:
         """
         self.version = ""
         """The application version of this process's DBOS, which is known once that has launched."""
+        self.beside_first_release = False
+        """Whether a replica of the first release is alive."""
         self._settings = settings
         self._lease = settings.failover_after
         self._replica, self._agents = replica, agents
         self._contact: tuple[datetime, datetime] | None = None
         """The first and the last of an unbroken run of beats."""
-        self._answered = time.monotonic()
+        self._answered = self._asked_at = time.monotonic()
+        self._loop_turned = threading.Event()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._began: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._thread = threading.Thread(target=self._run, name="helix-dbos-heartbeat", daemon=True)
+        self._thread: threading.Thread | None = None
 
     @property
     def lapsed(self) -> bool:
@@ -41,7 +48,9 @@ class Heartbeat:
         return time.monotonic() - self._answered > self._lease
 
     async def beat(self, db: Database, *, alive: bool = True) -> None:
-        now = await ownership.beat(db, self._replica, self._lease if alive else 0, self.version, self._agents)
+        now, self.beside_first_release = await ownership.beat(
+            db, self._replica, self._lease if alive else 0, self.version, self._agents
+        )
         lease = timedelta(seconds=self._lease)
         since, last = self._contact or (now, now)
         if not last <= now < last + lease / 2:  # An outage, or a new primary whose clock is behind.
@@ -49,11 +58,16 @@ class Heartbeat:
         self._contact, self._answered = (since, now), time.monotonic()
         self.witnessed = now if now - since > lease * 0.6 else None
 
-    def start(self) -> None:
+    async def start(self) -> None:
+        """Return once the first beat has gone through the connection that all later ones use."""
+        self._began, self._stopping = concurrent.futures.Future(), concurrent.futures.Future()
+        self._loop_turned.set()
+        self._thread = threading.Thread(target=self._run, name="helix-dbos-heartbeat", daemon=True)
         self._thread.start()
+        await asyncio.shield(asyncio.wrap_future(self._began))
 
     async def stop(self) -> None:
-        if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
             self._stopping.set_result(None)
             await in_thread(self._thread.join, 2)
 
@@ -70,9 +84,16 @@ class Heartbeat:
             await db.close()
 
     async def _keep_beating(self, db: Database) -> None:
+        try:
+            await self.beat(db)
+        except Exception as error:
+            self._began.set_exception(error)
+            return
+        self._began.set_result(None)
         failing = False
         while True:
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
+            await self._wait_for_the_loop()
             try:
                 await self.beat(db)
             except Exception as error:  # If the beats stopped, this replica would lose all its runs.
@@ -83,3 +104,21 @@ class Heartbeat:
                 if failing:
                     logger.warning("This replica's heartbeat is reaching the database again")
                 failing = False
+
+    async def _wait_for_the_loop(self) -> None:
+        """Let the lease lapse while the app's event loop is hung, since nothing here can move its runs on."""
+        if self._loop_turned.is_set():
+            self._loop_turned.clear()
+            self._asked_at = time.monotonic()
+            with suppress(RuntimeError):  # A loop that has closed never turns again.
+                self._loop.call_soon_threadsafe(self._loop_turned.set)
+        elif self._asked_at < time.monotonic() - self._settings.hung_after:
+            frame = sys._current_frames().get(self._loop_thread)
+            logger.error(
+                "The event loop has been blocked for over hung_after=%g seconds, so other replicas take its runs. "
+                "It is here:\n%s",
+                self._settings.hung_after,
+                "".join(traceback.format_stack(frame, limit=8)) if frame else "",
+            )
+            while not self._loop_turned.is_set():
+                await asyncio.sleep(0.1)

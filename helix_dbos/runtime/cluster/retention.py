@@ -44,7 +44,7 @@ class Retention:
     """`kept` is how long a finished run's chunks and DBOS rows stay. `None` is for ever."""
 
     def __init__(
-        self, db: Database, workflows: Workflows, kept: timedelta | None, queues: Iterable[QueueLimits | None]
+        self, db: Database, workflows: Workflows, kept: timedelta | None, queues: Iterable[QueueLimits]
     ) -> None:
         self.interval = 60 if kept is None else min(max(kept.total_seconds(), 1), 60)
         """Seconds between a worker's passes."""
@@ -52,7 +52,7 @@ class Retention:
         self._workflows = workflows
         self._kept = kept
         # DBOS keeps to a queue's rate by counting its workflows of the last period, so those have to stay.
-        periods = (queue.period for queue in queues if queue and queue.max_starts)
+        periods = (queue.period for queue in queues if queue.max_starts)
         self._longest_period = timedelta(seconds=max(periods, default=0))
 
     async def expire(self, older_than: timedelta | None = None) -> Expired:

@@ -9,9 +9,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from helix_dbos import metrics
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.cluster.recent import RecentSessions
+from helix_dbos.runtime.cluster.slots import Slots
 from helix_dbos.runtime.engine.functions import StepRecord, TakeStep
+from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.steps.runner import Replica, Runner
 from helix_dbos.runtime.tasks import Background, logged
@@ -36,49 +39,46 @@ class Worker:
         replica: Replica,
         agents: Mapping[str, LoadedAgent],
         workflows: Workflows,
+        queues: Queues,
         recent: RecentSessions,
     ) -> None:
         self.id = replica.id
         self.held: dict[Lease, Runner] = {}
         self.started = False
         self.accepting = False
-        self.backlog = False
-        """Whether runs may be waiting for a slot. A new one then waits behind them."""
+        self.slots = Slots(replica.settings.max_concurrent_runs)
+        self.runs_wait = False
+        """Whether any run is known to be waiting. A slot that comes free is then offered at once."""
+        self.slots_awaited = False
+        """Whether runs are waiting because every slot was taken. A new one then waits behind them."""
         self.wake = asyncio.Event()
         """Set when there may be a run to dispatch."""
         self._replica = replica
         self._agents = agents
         self._workflows = workflows
+        self._queues = queues
         self._recent = recent
         self._loop = asyncio.get_running_loop()
         self._tasks = Background()
-        self._in_slots: set[Runner] = set()
         self._driven: set[Runner] = set()
         self._by_run: dict[tuple[str, str], Runner] = {}
         self._next_report = 0.0
 
-    @property
-    def free_slots(self) -> int:
-        return self._replica.settings.max_concurrent_runs - len(self._in_slots)
-
-    def reserve(self, lease: Lease, agent: LoadedAgent, *, child: bool) -> Runner | None:
+    def reserve(self, lease: Lease, agent: LoadedAgent, user_id: str | None, *, child: bool) -> Runner | None:
         """Make room for a run that is about to be committed, or return `None` if it has to wait its turn."""
         if agent.definition.queue is not None or not self.started or self._replica.winding_down.is_set():
             return None
-        return (
-            self.hold(lease, agent, child=child) if child or (self.accepting and not self.backlog) else None
-        )
+        may_go_ahead = child or (self.accepting and not self.slots_awaited)
+        return self.hold(lease, agent, user_id, child=child) if may_go_ahead else None
 
-    def hold(self, lease: Lease, agent: LoadedAgent, *, child: bool) -> Runner | None:
-        """Make a run's runner, unless it needs a slot and none is free."""
-        needs_slot = not child and agent.definition.queue is None
-        if needs_slot and not self.free_slots:
-            self.backlog = True
+    def hold(self, lease: Lease, agent: LoadedAgent, user_id: str | None, *, child: bool) -> Runner | None:
+        """Make a run's runner, unless it needs a slot and can have none."""
+        if not child and agent.definition.queue is None and not self.slots.take(lease, user_id):
+            self.runs_wait, self.slots_awaited = True, self.slots_awaited or not self.slots.free
             return None
         runner = Runner(self._replica, lease, agent, self._forget)
         self.held[lease] = self._by_run[lease.session_id, lease.run_id] = runner
-        if needs_slot:
-            self._in_slots.add(runner)
+        metrics.ACTIVE_RUNS.record(1, {metrics.AGENT: agent.name})
         return runner
 
     def start(self, runner: Runner, *, child: bool, session: Session | None = None) -> None:
@@ -99,10 +99,11 @@ class Worker:
         del self.held[runner.lease]
         if self._by_run.get(key := (runner.lease.session_id, runner.lease.run_id)) is runner:
             del self._by_run[key]
-        self._in_slots.discard(runner)
+        self.slots.give_back(runner.lease)
+        metrics.ACTIVE_RUNS.record(-1, {metrics.AGENT: runner.agent.name})
         if ended is not None and ended.status == "completed":
             self._recent.put(ended)
-        if ended is None or self.backlog:
+        if ended is None or self.runs_wait:
             self.wake.set()
 
     def holds(self, lease: Lease) -> bool:
@@ -130,7 +131,7 @@ class Worker:
                 if not runner.gone:
                     self._loop.call_soon_threadsafe(runner.abandon)
                 if queued:  # The queue has room once DBOS has recorded the workflow's end, in a moment.
-                    wake_soon = partial(self._loop.call_later, 0.02, self._workflows.wake_queues, [agent])
+                    wake_soon = partial(self._loop.call_later, 0.02, self._queues.wake, [agent])
                     self._loop.call_soon_threadsafe(wake_soon)
 
     def _steps_of(self, runner: Runner, queued: bool) -> Iterator[TakeStep]:
@@ -180,7 +181,7 @@ class Worker:
     async def _take_from_queue(self, lease: Lease, agent: str, child: bool) -> Runner | None:
         if lease in self.held:
             return None
-        if self.can_take(agent) and (runner := self.hold(lease, self._agents[agent], child=child)):
+        if self.can_take(agent) and (runner := self.hold(lease, self._agents[agent], None, child=child)):
             return runner
         await logged("hand a run back", ownership.release(self._replica.db, lease, None))
         return None

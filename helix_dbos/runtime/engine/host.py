@@ -5,17 +5,17 @@ import concurrent.futures
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-# No public name tells whether DBOS is launched or what it listens to, or stops its queues ahead of the rest.
+# No public name tells whether DBOS is launched or what it listens to, or starts and stops its polls one by one.
 import dbos._dbos as dbos_internals
-from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer
+from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, Queue
+from dbos._queue import queue_worker_thread
 
 from helix_dbos.errors import SetupError, describe
-from helix_dbos.limits import QueueLimits
 from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.engine.connections import DbosEngine
 from helix_dbos.runtime.settings import Settings
@@ -29,11 +29,10 @@ APPLICATION_VERSION = "helix-2"
 class _Process:
     """This process's use of DBOS. `ours` and `engine` are set if a worker launched it."""
 
-    changed: threading.Condition = field(default_factory=threading.Condition)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     workers: int = 0
     ours: DBOS | None = None
     engine: DbosEngine | None = None
-    closing: bool = False
 
 
 _process = _Process()
@@ -61,24 +60,17 @@ def _launched() -> Any:
 
 def awaits_launch() -> bool:
     """Whether the host has configured DBOS, and not yet finished launching it. Blocks."""
-    with _process.changed:
+    with _process.lock:
         instance = dbos_internals._dbos_global_instance
         return instance is not None and not (instance._launched and instance._background_threads)
 
 
-def attach(settings: Settings, queues: Mapping[str, QueueLimits]) -> str:
-    """Launch DBOS or join the one that runs, serve these queues, and return its application version. Blocks."""
-    with _process.changed:
-        _process.changed.wait_for(lambda: not _process.closing)
+def attach(settings: Settings) -> str:
+    """Launch DBOS or join the one that runs, and return its application version. Blocks."""
+    with _process.lock:
         if dbos_internals._dbos_global_instance is None:
             _launch(settings)
         _process.workers += 1
-    try:
-        for name, limits in queues.items():
-            _serve(name, limits, settings.max_concurrent_runs)
-    except Exception as error:
-        detach()
-        raise SetupError(f"DBOS could not register the agents' queues: {describe(error)}") from error
     return DBOS.application_version
 
 
@@ -100,43 +92,56 @@ def _launch(settings: Settings) -> None:
         _process.ours = DBOS(config=config)
         DBOS.listen_queues([])
         DBOS.launch()
+        _silence(_process.ours)
     except Exception as error:
         _destroy()
         raise SetupError(f"DBOS could not be launched: {describe(error)}") from error
 
 
-def _serve(name: str, limits: QueueLimits, per_process: int) -> None:
-    listening = _launched()._listening_queues
-    if listening is not None and name not in listening:
-        listening.append(name)
-    DBOS.register_queue(
-        name,
-        worker_concurrency=min(per_process, limits.concurrency or per_process),
-        global_concurrency=limits.concurrency,
-        limiter={"limit": limits.max_starts, "period": limits.period} if limits.max_starts else None,
-        on_conflict="always_update",
-    )
+def _silence(ours: DBOS) -> None:
+    """Stop DBOS's polls for queues, schedules, delays and timeouts, which make fifteen statements a second.
 
-
-def stop_dequeuing() -> None:
-    """If DBOS is ours and serves one worker, take no more from the queues. That worker must then `detach`.
-
-    A draining worker has to hand back what it is given, which costs a run its turn and the queue a start.
+    Our workflows have none of the last three, and `poll` serves a queue for as long as it has runs.
     """
-    with _process.changed:
-        if _process.ours is not None and _process.workers == 1:
-            _process.closing = True
-            for stop in _process.ours.background_thread_stop_events:
-                stop.set()
+    for stop in (*ours.background_thread_stop_events, ours._background_jobs_stop_event):
+        stop.set()
+
+
+class Poller:
+    """DBOS's own loop for one queue, on a thread that ends when it is told to."""
+
+    def __init__(self, ours: DBOS, queue: Queue) -> None:
+        self._stop, self._wake = threading.Event(), threading.Event()
+        arguments = self._stop, ours, queue, self._wake
+        threading.Thread(
+            target=queue_worker_thread, args=arguments, name="helix-dbos-queue", daemon=True
+        ).start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._wake.set()
+
+
+def poll(queue: Queue) -> Poller | None:
+    """Begin to serve a queue. `None` if DBOS is the host's, and so does that by itself."""
+    return None if _process.ours is None else Poller(_process.ours, queue)
+
+
+def listen_to(queue_name: str) -> None:
+    """Add a queue to those that a host's DBOS serves, if it has named them."""
+    listening = _launched()._listening_queues
+    if listening is not None and queue_name not in listening:
+        listening.append(queue_name)
 
 
 def detach() -> None:
     """Leave DBOS, and shut it down if it is ours and no other worker needs it. Blocks."""
-    with _process.changed:
+    with _process.lock:
         _process.workers -= 1
         if not _process.workers:
-            _process.closing = False
-            _process.changed.notify_all()
             _destroy()
 
 

@@ -7,18 +7,22 @@ from functools import partial
 
 from helix_dbos.context import CallContext
 from helix_dbos.errors import HelixError, describe
+from helix_dbos.results import RunResult
 from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.run.user_code import context_of
 from helix_dbos.runtime.tasks import FAREWELL_SECONDS, Background, log_for, logged, through_outages
-from helix_dbos.session.effects.children import ChildStop
+from helix_dbos.session.commits import Commit
+from helix_dbos.session.effects.children import ChildStop, StopChildren
 from helix_dbos.session.model import Progress, Session
 from helix_dbos.store import child_stops
 from helix_dbos.store.child_stops import Attempt
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load
+from helix_dbos.tools import Delegate
 from helix_dbos.wire.child import ChildLink, RemoteDelegate
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1
 _SEND_SECONDS = 8
 _LEASE_SECONDS = _SEND_SECONDS + 2
 """After this, another process sends a stop again, in case the one that took it has died."""
@@ -30,7 +34,7 @@ class RemoteStops:
     def __init__(self, db: Database, agents: Mapping[str, LoadedAgent], deps: object) -> None:
         self._db = db
         self._deps = deps
-        self._agents = {name: agent for name, agent in agents.items() if _remote_tools(agent)}
+        self._agents = {name: agent for name, agent in agents.items() if _delegates(agent)}
         self._wake = asyncio.Event()
         self._polling = Background()
         self._sending = Background()
@@ -46,6 +50,16 @@ class RemoteStops:
             last_look = self._sending.spawn(logged("find children to stop", self._send_due()))
             await asyncio.wait([last_look], timeout=FAREWELL_SECONDS)
         await self._sending.close(patience=FAREWELL_SECONDS)
+
+    def plug_in(self, scope: Scope) -> None:
+        """Send the stops that a run's last commit has stored at once."""
+
+        async def after_run(result: RunResult, commit: Commit) -> None:
+            if commit.find(StopChildren):
+                self._wake.set()
+
+        if scope.agent.name in self._agents:
+            scope.stages.after_run.append(after_run)
 
     async def add(self, stop: ChildStop) -> None:
         await through_outages(partial(child_stops.add, self._db, stop))
@@ -93,6 +107,10 @@ class RemoteStops:
         return tool.link(
             stop.child_id, context_of(CallContext, parent, agent.state, self._deps, state, **named), depth=0
         )
+
+
+def _delegates(agent: LoadedAgent) -> bool:
+    return any(isinstance(tool, Delegate) for tool in agent.definition.tools)
 
 
 def _remote_tools(agent: LoadedAgent) -> dict[str, RemoteDelegate]:

@@ -9,7 +9,7 @@ from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError, 
 from helix_dbos.limits import StoreLimits
 from helix_dbos.runtime.streams.feed import Feed
 from helix_dbos.runtime.streams.flusher import Flusher
-from helix_dbos.runtime.tasks import through_outages, uninterrupted
+from helix_dbos.runtime.tasks import log_for, through_outages, uninterrupted
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.model import Progress, Session, StagedCall
 from helix_dbos.session.stream import Batch, NewChunk, number
@@ -19,6 +19,9 @@ from helix_dbos.store.writes import encode_commit, encode_staging
 from helix_dbos.values.json import Json, JsonObject
 
 _MAX_REFUSALS = 8
+_FLUSH_CHUNKS = 1000
+_FLUSH_CHARACTERS = 65_536
+"""A flush takes no more than these from one run, so that a flood makes neither a huge row nor others wait."""
 
 
 class Journal:
@@ -84,8 +87,12 @@ class Journal:
         return number(self.session, self._buffer).progress
 
     def to_flush(self) -> tuple[Batch, int]:
-        upto = self._flushable_upto
-        return number(self.session, self._buffer[: upto - self._written]), upto
+        count = min(self._flushable_upto - self._written, _FLUSH_CHUNKS)
+        while (
+            len((batch := number(self.session, self._buffer[:count])).text) > _FLUSH_CHARACTERS and count > 1
+        ):
+            count //= 2
+        return batch, self._written + count
 
     def flushed(self, batch: Batch, upto: int) -> None:
         if upto > self._written and self.open:  # Otherwise a commit has overtaken the flush.
@@ -155,14 +162,19 @@ class Journal:
             self._stored(write.batch, self._carried)
 
     async def _send(self, write: Write) -> None:
-        """Wait out an outage, however long. Give up only if a database that answers keeps refusing."""
-        delay = 0.02
+        """Wait out an outage or a lock, however long. Give up only if a database that answers keeps refusing."""
+        delay, warned = 0.02, False
         while True:
             try:
                 return await send(self._db, write)
             except (CommitNotAppliedError, CommitOutcomeUnknownError):
                 if write.unsettled is None and write.refusals >= _MAX_REFUSALS:
                     raise
+            if write.blocked and not warned:
+                warned = True
+                log_for(self.session.id, self._run_id).warning(
+                    "The run waits: another transaction has its session locked"
+                )
             await asyncio.sleep(delay)
             delay = min(2 * delay, 1.0)
 

@@ -1,5 +1,6 @@
 """Handing things to user code, which must never be able to change what we hold."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -28,6 +29,37 @@ def _copy_part(part: Part) -> Part:
     return replace(part, **copies) if copies else part
 
 
+class _CopiedOnRead(Mapping[str, Any]):
+    """A session's context may be large, so only the values that are read get copied."""
+
+    def __init__(self, stored: JsonObject) -> None:
+        self._stored = stored
+        self._copies: JsonObject = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._copies:
+            self._copies[key] = copy_json(self._stored[key])
+        return self._copies[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def copy(self) -> JsonObject:
+        return dict(self)
+
+    def __or__(self, other: Mapping[str, Any]) -> JsonObject:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[str, Any]) -> JsonObject:
+        return {**other, **self}
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 def context_of(
     kind: type[Context], session: Session, shape: Shape, deps: object, state: JsonObject, **fields: Any
 ) -> Context:
@@ -38,7 +70,7 @@ def context_of(
         agent_name=session.agent,
         step=session.progress.step,
         user_id=session.user_id,
-        context=MappingProxyType(copy_json(session.context) if session.context else {}),
+        context=MappingProxyType(_CopiedOnRead(session.context)),
         deps=deps,
         _draft=StateDraft(shape, state),
         **fields,

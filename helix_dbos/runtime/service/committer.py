@@ -68,7 +68,11 @@ class Committer:
         """Make a commit that opens a run: this process's own if there is room, otherwise any worker's."""
         worker, agent, child = self.worker, self.agents.get(session.agent), session.parent is not None
         lease, head = Lease(session.id, new_id(), 1), session.head
-        runner = worker.reserve(lease, agent, child=child) if worker and agent and not transaction else None
+        runner = (
+            worker.reserve(lease, agent, session.user_id, child=child)
+            if worker and agent and not transaction
+            else None
+        )
         try:
             opening = OpenRun(entry=kind, run_id=lease.run_id, owner=worker.id if worker and runner else None)
             await self.commit(session, plan(opening), transaction)

@@ -1,6 +1,6 @@
 """Starting, resuming and retrying: reading the session, and making the one commit that opens its run."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from helix_dbos.errors import (
     CommitOutcomeUnknownError,
@@ -35,6 +35,7 @@ class Entries:
     stops: Stops
     recent: RecentSessions
     background: Background
+    secret: str = field(repr=False)
 
     def join(self, transaction: object) -> AppTransaction | None:
         """Take hold of the app's transaction. Call this on the thread that owns it."""
@@ -66,15 +67,28 @@ class Entries:
             Started(**started) if isinstance(started, dict) else Started(*started)
         )  # As release 0.1 recorded it.
 
+    async def session_id_for(self, entry: Entry, transaction: AppTransaction | None = None) -> str:
+        """The session that an entry is for: the one that it or its idempotency key names, or else a new one."""
+        if entry.session_id is not None or entry.idempotency_key is None:
+            return entry.session_id or entry.new_session_id()
+        with before_any_write():
+            return await loading.keyed_session_id(transaction or self.db, entry, self.secret)
+
     async def _open(self, entry: Entry, transaction: AppTransaction | None) -> Started:
-        session_id = entry.session_id or entry.new_session_id()
+        session_id = await self.session_id_for(entry, transaction)
         if transaction is None and (started := await self._open_without_reading(entry, session_id)):
             return started
         for _ in range(MAX_RIVALS):
             with before_any_write():
                 window = "all" if entry.rewinds else loading.FOR_A_RUN
                 key = entry.idempotency_key
-                loaded = await loading.load(transaction or self.db, session_id, window, idempotency_key=key)
+                loaded = await loading.load(
+                    transaction or self.db,
+                    session_id,
+                    window,
+                    idempotency_key=key,
+                    metadata=bool(entry.metadata),
+                )
             if loaded is not None and loaded.repeated is not None:
                 return _repeat(entry, loaded.session, loaded.repeated)
             if loaded is None and entry.kind != "start":
@@ -97,7 +111,7 @@ class Entries:
         if entry.idempotency_key is not None or entry.rewinds:
             return None
         guess = self.recent.take(session_id) if entry.session_id else new_session(entry, session_id)
-        if guess is None:
+        if guess is None or (entry.metadata and guess.metadata is None):
             return None
         try:
             return await self._commit(entry, guess, None)

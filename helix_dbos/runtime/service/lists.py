@@ -19,8 +19,8 @@ _CHOICES = {"status": get_args(Status), "kind": get_args(PendingKind)}
 class Lists:
     db: Database
 
-    async def session(self, session_id: str) -> SessionInfo:
-        return await listing.session_info(self.db, check_session_id(session_id))
+    async def session(self, session_id: str, *, brief: bool = False) -> SessionInfo:
+        return await listing.session_info(self.db, check_session_id(session_id), brief=brief)
 
     async def messages(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[Message]:
         return await listing.messages(self.db, check_session_id(session_id), Paging(cursor, limit))

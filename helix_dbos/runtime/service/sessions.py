@@ -52,7 +52,7 @@ class Sessions:
             and earlier.repeated
         ):
             return
-        source = (await load_existing(self.db, source_id, "all")).session
+        source = (await load_existing(self.db, source_id, "all", metadata=True)).session
         kept = checkpoints_up_to(
             source, await live_checkpoints(self.db, source.key, source.version), checkpoint_id
         )

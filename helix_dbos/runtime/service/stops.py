@@ -3,17 +3,17 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from helix_dbos.errors import (
-    CommitOutcomeUnknownError,
     HelixError,
     NotFoundError,
     RunSupersededError,
     StaleStateError,
-    TransportError,
 )
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.service.committer import Committer
+from helix_dbos.runtime.steps.endings import commit_ending, count_ending
 from helix_dbos.runtime.tasks import Background, logged
 from helix_dbos.session.formats import NewerSessionError
 from helix_dbos.session.model import Session, Stop
@@ -56,15 +56,11 @@ class Stops:
                 return
             agent = self.committer.agents.get(session.agent)
             session.shape = agent.state if agent else None
-            try:
-                commit = stop_commit(session, stop, None, replying=session.replying)
-                await self.committer.commit(session, commit)
-            except (TransportError, CommitOutcomeUnknownError, StaleStateError, RunSupersededError):
-                raise
-            except HelixError as refusal:
-                commit = stop_commit(session, stop, refusal, replying=session.replying)
-                await self.committer.commit(session, commit)
-            if agent and commit.ending and (error := commit.ending.error):
+            plan = partial(stop_commit, session, stop, replying=session.replying)
+            ending = (await commit_ending(partial(self.committer.commit, session), plan)).ending
+            assert ending is not None
+            count_ending(session.agent, ending)
+            if agent and (error := ending.error):
                 # In the background, so that slow user code holds up neither a caller nor the sweep.
                 report = self.report_abort(agent, session, error)
                 self.background.spawn(

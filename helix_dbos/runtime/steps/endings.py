@@ -1,16 +1,29 @@
 """Ending a run that is stopped or has failed, from wherever its step had got to."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from helix_dbos.errors import HelixError, RunSupersededError, StaleStateError
+from helix_dbos import metrics
+from helix_dbos.errors import (
+    CommitOutcomeUnknownError,
+    HelixError,
+    RunSupersededError,
+    StaleStateError,
+    TransportError,
+)
 from helix_dbos.runtime.calls.recorder import stage_held_results
 from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.session.commits import Commit
+from helix_dbos.session.effects.runs import EndRun
 from helix_dbos.session.model import Stop
 from helix_dbos.session.planners.closing import failure_commit, stop_commit
 
 LOST = (RunSupersededError, StaleStateError)
 """What a write raises when the run is no longer this process's."""
+
+
+def count_ending(agent: str, ending: EndRun) -> None:
+    failure = {"error.type": ending.error.code} if ending.error else {}
+    metrics.ENDED_RUNS.record(1, {metrics.AGENT: agent, "helix.run.status": ending.status, **failure})
 
 
 async def stop_run(scope: Scope, stop: Stop) -> None:
@@ -26,7 +39,7 @@ async def stop_run(scope: Scope, stop: Stop) -> None:
             scope.session, stop, refusal, replying=replying, text_so_far="" if refusal else text
         )
 
-    await _commit_ending(scope, plan)
+    await commit_ending(scope.journal.commit, plan)
 
 
 async def fail_run(scope: Scope, failure: RunFailure) -> None:
@@ -39,7 +52,7 @@ async def fail_run(scope: Scope, failure: RunFailure) -> None:
         replying = scope.journal.replying
         return failure_commit(scope.session, failure.error, dropped, replying=replying, rerun=failure.rerun)
 
-    await _commit_ending(scope, plan)
+    await commit_ending(scope.journal.commit, plan)
 
 
 async def _keep_results(scope: Scope) -> None:
@@ -52,11 +65,14 @@ async def _keep_results(scope: Scope) -> None:
         scope.log.warning("A finished call's result is kept only in the history: %s", error)
 
 
-async def _commit_ending(scope: Scope, plan: Callable[[HelixError | None], Commit]) -> None:
-    """If the step's writes stand in the ending's way, commit it over the stored state."""
+async def commit_ending(
+    commit: Callable[[Commit], Awaitable[None]], plan: Callable[[HelixError | None], Commit]
+) -> Commit:
+    """Commit a run's end. If the open step's writes stand in its way, `plan` gets that refusal and drops them."""
     try:
-        await scope.journal.commit(plan(None))
-    except LOST:
+        await commit(planned := plan(None))
+    except (*LOST, TransportError, CommitOutcomeUnknownError):
         raise
     except HelixError as refusal:
-        await scope.journal.commit(plan(refusal))
+        await commit(planned := plan(refusal))
+    return planned

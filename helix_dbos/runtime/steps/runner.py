@@ -17,7 +17,7 @@ from helix_dbos.runtime.engine.functions import StepRecord
 from helix_dbos.runtime.run.journal import Journal
 from helix_dbos.runtime.run.scope import Feature, RunFailure, Scope
 from helix_dbos.runtime.settings import Settings
-from helix_dbos.runtime.steps.endings import LOST, fail_run, stop_run
+from helix_dbos.runtime.steps.endings import LOST, count_ending, fail_run, stop_run
 from helix_dbos.runtime.steps.step import begin_run, take_step
 from helix_dbos.runtime.streams.feed import Feed
 from helix_dbos.runtime.streams.flusher import Flusher
@@ -236,6 +236,7 @@ class Runner:
         except (HelixError, RunFailure) as failure:
             self._log.error("%s", failure, exc_info=failure.__cause__)
         self._span.used(result.usage)
+        count_ending(session.agent, commit.ending)
         self._leave(result)
 
     def _leave(self, result: RunResult | None) -> None:

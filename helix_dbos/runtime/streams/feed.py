@@ -5,10 +5,12 @@ serialises commits and does not pass a transaction pooler.
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
 from helix_dbos.errors import HelixError, NotFoundError, StreamDropError, StreamTruncatedError, TransportError
 from helix_dbos.results import RunResult
@@ -18,7 +20,11 @@ from helix_dbos.store.database import Database
 from helix_dbos.store.stream_log import ChunkPage
 
 _STREAM_POLL_SECONDS = 0.02
-_RESULT_POLL_SECONDS = 0.05
+_LIVELY_SECONDS = 1
+"""A stream is read at every poll until it has been silent for this long."""
+_QUIET_POLL_SECONDS = 0.05
+_QUIET_PER_POLL = 100
+"""The other waiters take turns, so that any number of them cost what this many do."""
 _INBOX_BYTES = 256_000
 
 
@@ -48,10 +54,13 @@ class Watch:
         if first > self.tail + 1 or self._inbox_bytes > _INBOX_BYTES:
             self._behind = True
         else:
-            fresh = lines[self.tail + 1 - first :]
-            self._inbox += fresh
-            self._inbox_bytes += sum(map(len, fresh))
-            self.tail += len(fresh)
+            for line in islice(lines, self.tail + 1 - first, None):
+                if self._inbox_bytes > _INBOX_BYTES:
+                    self._behind = True
+                    break
+                self._inbox.append(line)
+                self._inbox_bytes += len(line)
+                self.tail += 1
         self._changed.set()
 
     def learn(self, page: ChunkPage, asked: int | None) -> None:
@@ -115,6 +124,8 @@ class Feed:
         self._db = db
         self._watches: dict[str, set[Watch]] = {}
         self._local: Counter[str] = Counter()
+        self._elsewhere: dict[Watch, None] = {}  # Those whose runs are not here, in the order of their turns.
+        self._lively_until: dict[Watch, float] = {}
         self._wake = asyncio.Event()
         self._closed = False
 
@@ -125,10 +136,11 @@ class Feed:
         if self._closed:
             self.close()
         elif run_id not in self._local:
-            self._wake.set()
+            self._poll_for(watch)
         try:
             yield watch
         finally:
+            self._stop_polling_for(watch)
             self._watches[run_id].discard(watch)
             if not self._watches[run_id]:
                 del self._watches[run_id]
@@ -137,6 +149,7 @@ class Feed:
         """A run, whose stream is at `head`, is now being written by this process."""
         self._local[run_id] += 1
         for watch in self._watches.get(run_id, ()):
+            self._stop_polling_for(watch)
             watch.reach(head, ended=False)
 
     def publish(self, run_id: str, first: int, lines: Sequence[str]) -> None:
@@ -152,21 +165,54 @@ class Feed:
         for watch in self._watches.get(run_id, ()):
             watch.result = result
             watch.reach(head, ended=result is not None)
-        if result is None:
-            self._wake.set()
+            if result is None and run_id not in self._local:
+                self._poll_for(watch)
+
+    def _poll_for(self, watch: Watch) -> None:
+        self._elsewhere[watch] = None
+        self._liven(watch)
+        self._wake.set()
+
+    def _liven(self, watch: Watch) -> None:
+        if watch.tail is not None and watch in self._elsewhere:
+            self._lively_until[watch] = time.monotonic() + _LIVELY_SECONDS
+
+    def _stop_polling_for(self, watch: Watch) -> None:
+        self._elsewhere.pop(watch, None)
+        self._lively_until.pop(watch, None)
 
     async def poll(self) -> None:
         """Serve the watches of runs that are elsewhere, for ever."""
+        quiet_at = 0.0
         while True:
-            remote = [
-                w for run_id, group in self._watches.items() if run_id not in self._local for w in group
-            ]
-            if not remote:
+            if not self._elsewhere:
                 await wait_for_event(self._wake, None)
-                continue
-            await self._read([watch for watch in remote if watch.waiting])
-            streaming = any(watch.tail is not None for watch in remote)
-            await asyncio.sleep(_STREAM_POLL_SECONDS if streaming else _RESULT_POLL_SECONDS)
+            now = time.monotonic()
+            self._lively_until = {watch: until for watch, until in self._lively_until.items() if until > now}
+            due = list(self._lively_until)
+            try:
+                if now >= quiet_at:
+                    quiet_at = now + _QUIET_POLL_SECONDS
+                    due += await self._quiet_with_news()
+                await self._read([watch for watch in due if watch.waiting])
+            except TransportError:
+                await asyncio.sleep(0.25)
+            await asyncio.sleep(_STREAM_POLL_SECONDS if self._lively_until else _QUIET_POLL_SECONDS)
+
+    async def _quiet_with_news(self) -> list[Watch]:
+        quiet = (watch for watch in self._elsewhere if watch not in self._lively_until)
+        turn = list(islice(quiet, _QUIET_PER_POLL))
+        for watch in turn:
+            self._elsewhere[watch] = self._elsewhere.pop(watch)
+        if not (asked := [watch for watch in turn if watch.waiting]):
+            return []
+        try:
+            found = await stream_log.news(self._db, [(watch.run_id, watch.tail) for watch in asked])
+        except TransportError:
+            raise
+        except HelixError:  # Reading tells each of them what is wrong.
+            return asked
+        return [asked[index] for index in found]
 
     async def _read(self, watches: list[Watch]) -> None:
         wanted = list(dict.fromkeys((watch.run_id, watch.tail) for watch in watches))
@@ -174,14 +220,16 @@ class Feed:
         try:
             found = dict(zip(wanted, await stream_log.read(self._db, wanted) if wanted else (), strict=True))
         except TransportError:
-            await asyncio.sleep(0.25)
+            raise
         except HelixError as error:
             for watch in watches:
                 # A reader finds out for itself whether the fault is in its own stream.
                 watch.fail(error) if watch.tail is None else watch.reach(watch.tail + 1, ended=False)
         else:
             for watch, after in zip(watches, asked, strict=True):
-                watch.learn(found[watch.run_id, after], after)
+                watch.learn(page := found[watch.run_id, after], after)
+                if page.lines:
+                    self._liven(watch)
 
     def close(self) -> None:
         self._closed = True

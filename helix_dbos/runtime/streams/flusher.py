@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Protocol
 
 from helix_dbos.errors import HelixError, TransportError
@@ -48,8 +49,9 @@ class Flusher:
     It has a connection of its own, so that tokens never queue behind a burst of commits.
     """
 
-    def __init__(self, db: Database, owner: str) -> None:
-        self._db = Database(db.login, db.schema, size=1, timeout=db.timeout)
+    def __init__(self, db: Database, owner: str, beside_first_release: Callable[[], bool]) -> None:
+        self._db = db
+        self._beside_first_release = beside_first_release
         self._owner = owner
         self._dirty: set[Buffer] = set()
         self._wake = asyncio.Event()
@@ -88,12 +90,14 @@ class Flusher:
         stored: set[int] = set()
         try:
             batches = [(buffer.session, batch) for buffer, (batch, _) in zip(buffers, taken, strict=True)]
-            stored = await stream_log.flush(self._db, self._owner, batches)
+            stored = await stream_log.flush(
+                self._db, self._owner, batches, publish=self._beside_first_release()
+            )
         except HelixError as error:  # The chunks stay buffered, and each run's next commit carries them.
             logger.log(logging.INFO if isinstance(error, TransportError) else logging.WARNING, "%s", error)
             await asyncio.sleep(0.25)
         for buffer, (batch, upto) in zip(buffers, taken, strict=True):
             if buffer.session.key in stored:
                 buffer.flushed(batch, upto)
-            else:
+            if buffer.buffering:
                 self.add(buffer)

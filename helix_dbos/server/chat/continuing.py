@@ -47,7 +47,7 @@ class _Outcome:
 
 
 async def continue_reply(caller: Caller, request: Continue) -> EventStream:
-    session = await caller.service.lists.session(caller.session_id)
+    session = await caller.session()
     if not request.answers:
         return await _take_up(caller, session, request)
     await _admit_answers(caller, session, request)
@@ -131,7 +131,7 @@ async def _wake(caller: Caller, session: SessionInfo, request: Continue, outcome
         outcome.run_id = (await caller.enter("resume", session)).run_id
     except Exception as error:
         with suppress(HelixError):
-            if (await caller.service.lists.session(caller.session_id)).run_id != session.run_id:
+            if (await caller.session()).run_id != session.run_id:
                 return  # It woke all the same, and the response is that run's.
         if isinstance(error, HelixError):
             raise

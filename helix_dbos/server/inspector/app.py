@@ -51,6 +51,7 @@ def build_inspector(
         allow_state=False,
         allow_file_urls=False,
         max_body_bytes=1024 * 1024,
+        max_metadata_bytes=0,
         heartbeat=15.0,
     )
     static = files(__package__) / "static"

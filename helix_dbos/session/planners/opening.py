@@ -124,7 +124,11 @@ class EntryPlanner:
     def _attributes(self) -> SetAttributes:
         entry, session = self.entry, self.session
         same_context = entry.context is None or not changes_between(session.context, entry.context)
-        metadata = session.metadata | entry.metadata if entry.metadata else None
+        metadata = None
+        if entry.metadata:
+            assert session.metadata is not None
+            merged = session.metadata | entry.metadata
+            metadata = merged if changes_between(session.metadata, merged) else None
         return SetAttributes(None if same_context else entry.context, metadata)
 
     def _new_turn(self, effects: list[Effect]) -> Commit:

@@ -15,7 +15,7 @@ WHERE r.session = ANY (ARRAY(SELECT key FROM tree));
 
 -- name: delete_tree
 -- The foreign keys take the session's rows and its children with it.
-DELETE FROM {schema}.agent_sessions WHERE key = %(key)s;
+DELETE FROM {schema}.agent_sessions WHERE key = (SELECT {schema}.agent_lock_tree_v1(%(key)s::bigint, %(patience)s));
 
 -- name: companions
 -- A replaced owner of the parent's run sees none, so it cannot end one that its successor spawned.
@@ -39,4 +39,5 @@ SELECT p.outcome::text FROM {schema}.agent_runs r, LATERAL (
 WHERE r.id = %(run)s AND r.entry = 'retry';
 
 -- name: dismiss
-UPDATE {schema}.agent_sessions SET dismissed = true WHERE id = %(id)s;
+UPDATE {schema}.agent_sessions SET dismissed = true
+WHERE key = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s FOR NO KEY UPDATE NOWAIT);

@@ -4,18 +4,24 @@
 -- name: session_key
 (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s)
 
+-- name: contains
+-- Stands in for `containing`, once for each KIND that is filtered on. Postgres would not plan it as a join if it
+-- were written like the other filters.
+AND s.key IN (SELECT session FROM {schema}.agent_filters WHERE kind = 'KIND' AND value @> %(KIND)s::jsonb)
+
 -- name: session_filters
 (%(id)s::text IS NULL OR s.id = %(id)s)
     AND (%(user_id)s::text IS NULL OR s.user_id = %(user_id)s)
     AND (%(agent)s::text IS NULL OR s.agent = %(agent)s)
     AND (%(status)s::text IS NULL OR s.status = %(status)s)
-    AND (%(metadata)s::jsonb IS NULL OR s.metadata <> '{}' AND s.metadata @> %(metadata)s::jsonb)
-    AND (%(context)s::jsonb IS NULL OR s.context <> '{}' AND s.context @> %(context)s::jsonb)
+    {containing}
 
 -- name: select_sessions
 SELECT s.key AS page_key, s.id, s.agent, s.status, s.run_id::text, s.user_id,
     (SELECT id FROM {schema}.agent_sessions WHERE key = s.parent) AS parent_id,
-    s.metadata::text, s.context::text, s.usage, s.more_usage, s.message_count,
+    CASE WHEN %(brief)s THEN '{}' ELSE s.metadata::text END AS metadata,
+    CASE WHEN %(brief)s THEN '{}' ELSE s.context::text END AS context,
+    s.usage, s.more_usage, s.message_count,
     to_json(s.created_at) AS created_at, to_json(s.updated_at) AS updated_at
 FROM {schema}.agent_sessions s
 

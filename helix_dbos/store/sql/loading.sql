@@ -6,7 +6,7 @@
 SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
     s.message_count, w.base, s.indexed_version = s.version AS indexed,
-    s.context::text, s.metadata::text, t.state::text,
+    s.context::text, CASE WHEN CAST(%(metadata)s AS boolean) THEN s.metadata::text END AS metadata, t.state::text,
     json_build_object(
         'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
         'staged', (SELECT json_agg(g) FROM (
@@ -39,6 +39,13 @@ SELECT key, agent, status, version, run_id::text, epoch, owner::text, stream_hea
     ARRAY(SELECT call_id FROM {schema}.agent_pending WHERE session = s.key AND NOT settled AND answer IS NULL)
         AS unanswered
 FROM {schema}.agent_sessions s WHERE id = %(id)s;
+
+-- name: keyed_session
+-- Whether a keyed start must use its private id: it has done so before, or someone else has the public one.
+SELECT EXISTS (SELECT FROM {schema}.agent_sessions WHERE id = %(private)s) OR EXISTS (
+    SELECT FROM {schema}.agent_sessions s WHERE id = %(public)s AND NOT (
+        agent = %(agent)s AND user_id IS NOT DISTINCT FROM CAST(%(user_id)s AS text)
+        AND EXISTS (SELECT FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s))) AS private;
 
 -- name: live_checkpoints
 SELECT id::text, version, message_count, stream_head, step, changes::text, format

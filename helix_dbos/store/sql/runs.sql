@@ -6,7 +6,8 @@ WHERE s.id = %(id)s
 
 -- name: find
 SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.entry, r.start_sequence,
-    s.stream_head AS head, s.stop IS NOT NULL AS stopping
+    greatest(s.stream_head, (SELECT max(last_sequence) FROM {schema}.agent_chunks WHERE session = s.key)) AS head,
+    s.stop IS NOT NULL AS stopping
 {from_run};
 
 -- name: result

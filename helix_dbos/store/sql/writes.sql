@@ -7,7 +7,9 @@ SELECT {schema}.agent_commit_v2(%(c)s, %(messages)s, %(chunks)s, %(changes)s, %(
 SELECT {schema}.agent_stage_v1(%(c)s, %(result)s, %(chunks)s, %(writes)s) AS answer;
 
 -- name: read_back
-SELECT {schema}.agent_read_back_v1(%(attempt)s, %(key)s::bigint, %(id)s, %(staged)s) AS found;
+-- Only a staged write is read back under its session's lock.
+SELECT {schema}.agent_read_back_v1(%(attempt)s,
+    CASE WHEN %(staged)s THEN {schema}.agent_lock_tree_v1(%(key)s::bigint, %(patience)s) END, %(id)s, %(staged)s) AS found;
 
 -- name: try_jsonb
 -- Fails as a commit would, if the value is more than jsonb holds.

@@ -1,0 +1,123 @@
+"""Giving workflows to the runs that have none, and attending to stops and deadlines."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.engine.queues import Queues
+from helix_dbos.runtime.engine.workflows import Workflows
+from helix_dbos.runtime.tasks import Background, logged
+from helix_dbos.store import dispatch, ownership
+from helix_dbos.store.database import Database
+from helix_dbos.store.dispatch import Due, Turns
+
+_BATCH = 100
+
+
+class RunDispatcher:
+    """A run waits as a row until a worker has a slot for it. Only `QueueLimits` put one on a DBOS queue.
+
+    What it takes is due again after `again` seconds, in case this process dies with it.
+    """
+
+    def __init__(
+        self,
+        db: Database,
+        worker: Worker,
+        workflows: Workflows,
+        queues: Queues,
+        agents: Mapping[str, LoadedAgent],
+        background: Background,
+        *,
+        again: float,
+        carry_out_stop: Callable[[str], Awaitable[None]],
+        expire_questions: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._db = db
+        self._worker = worker
+        self._workflows = workflows
+        self._queues = queues
+        self._agents = agents
+        self._background = background
+        self._again = again
+        self._carry_out_stop = carry_out_stop
+        self._expire_questions = expire_questions
+        self._for_slots = Turns(db, [name for name in agents if name not in queues.limits], again=again)
+        self._for_queues = Turns(db, list(queues.limits), again=again)
+
+    async def dispatch(self) -> None:
+        """Go on until nothing more can be taken."""
+        while self._worker.accepting:
+            waiting, due = await dispatch.look(self._db)
+            self._worker.runs_wait = waiting
+            more = await self._fill_slots() if waiting else False
+            self._worker.slots_awaited = waiting and (more or not self._worker.slots.free)
+            more |= await self._attend_to_due() if due else False
+            more |= await self._fill_queues() if waiting else False
+            if not more:
+                return
+
+    async def _fill_slots(self) -> bool:
+        slots = self._worker.slots
+        room = min(slots.free, _BATCH)
+        taken = await self._for_slots.take(room, held=slots.by_user, share=slots.share)
+        await self._start(taken)
+        return 0 < room == len(taken)
+
+    async def _fill_queues(self) -> bool:
+        taken = await self._for_queues.take(_BATCH, held={}, share=_BATCH)
+        await self._enqueue(taken)
+        return len(taken) == _BATCH
+
+    async def _attend_to_due(self) -> bool:
+        batch = await dispatch.take_due(self._db, list(self._agents), again=self._again, limit=_BATCH)
+        runs = [due for due in batch if not (due.stopping or due.paused)]
+        await self._start([due for due in runs if due.agent not in self._queues.limits])
+        for due in batch:
+            if due.stopping or due.paused:
+                attend = self._carry_out_stop if due.stopping else self._expire_questions
+                attending = logged("attend to a paused or stopped run", attend(due.lease.session_id))
+                await self._background.briefly(attending)
+        await self._enqueue([due for due in runs if due.agent in self._queues.limits])
+        return len(batch) == _BATCH
+
+    async def _start(self, runs: list[Due]) -> None:
+        """Start runs here. One that was dispatched before and never claimed needs a new epoch first."""
+        worker, started, passed_over = self._worker, [], []
+        for due in runs:
+            if worker.holds(due.lease):
+                continue
+            agent, ready = self._agents[due.agent], worker.accepting and not due.dispatched
+            if ready and (runner := worker.hold(due.lease, agent, due.user_id, child=due.child)):
+                worker.start(runner, child=due.child)
+                started.append(due)
+            else:
+                passed_over.append(due)
+        self._cancel_replaced(started)
+        await self._release(passed_over)
+
+    async def _enqueue(self, runs: list[Due]) -> None:
+        """Put runs on their agents' queues, and see that those which are there already will be run."""
+        if fresh := [due for due in runs if not due.dispatched]:
+            self._cancel_replaced(fresh)
+            await self._queues.enqueue(fresh)
+        if waiting := [due for due in runs if due.dispatched]:
+            agents = {due.agent for due in waiting}
+            versions = {agent: await ownership.live_versions(self._db, agent) for agent in agents}
+            stranded = await self._queues.stranded(waiting, versions)
+            await self._release([due for due in stranded if not self._worker.holds(due.lease)])
+
+    async def _release(self, runs: list[Due]) -> None:
+        for due in runs:
+            await ownership.release(self._db, due.lease, None)
+            self._worker.wake.set()
+
+    def _cancel_replaced(self, runs: list[Due]) -> None:
+        """Cancel the workflows of earlier epochs. Nothing waits for that: a frozen process may hold their rows."""
+
+        async def cancel() -> None:
+            await self._workflows.cancel(replaced)
+            self._queues.wake({due.agent for due in runs})  # Until now they counted against its concurrency.
+
+        if replaced := self._workflows.ids_of({due.lease.run_id: due.lease.epoch - 1 for due in runs}):
+            self._background.spawn(logged("cancel replaced workflows", cancel()))

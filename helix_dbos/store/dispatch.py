@@ -1,0 +1,102 @@
+"""Finding the sessions that need a worker: runs that wait their turn, stops, and deadlines."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from helix_dbos.session.formats import SESSION_FORMAT
+from helix_dbos.store.database import Database, query
+from helix_dbos.store.ownership import Lease
+from helix_dbos.store.queries import load_queries
+from helix_dbos.values.json import dumps
+
+SQL = load_queries("dispatch")
+
+
+@dataclass(frozen=True, slots=True)
+class Due:
+    """A session that needs a worker's attention."""
+
+    lease: Lease
+    agent: str
+    user_id: str | None
+    child: bool = False
+    paused: bool = False
+    stopping: bool = False
+    dispatched: bool = False
+    """Whether a workflow has been asked for already, for this epoch."""
+
+
+class Survey(NamedTuple):
+    deaths: bool
+    """Whether some replica's heartbeat had lapsed, or some run's owner is no replica at all."""
+    owning: bool
+    """Whether the one who asks owns any run."""
+    enqueued: list[str]
+    """The agents with runs that are dispatched and not yet claimed."""
+
+
+class Backlog(NamedTuple):
+    agent: str
+    runs: int
+    seconds: float
+    """The age of the oldest."""
+
+
+async def look(db: Database) -> tuple[bool, bool]:
+    """Whether any root run waits for its turn, and whether anything else is due."""
+    [row] = await query(db, "look for work", SQL["look"])
+    return bool(row.waiting), bool(row.due)
+
+
+async def survey(db: Database, owner: str, as_of: datetime | None, *, queues: bool) -> Survey:
+    [row] = await query(db, "look at the replicas", SQL["survey"], owner=owner, as_of=as_of, queues=queues)
+    return Survey(*row)
+
+
+async def backlog(db: Database) -> list[Backlog]:
+    return [Backlog(*row) for row in await query(db, "measure the backlog", SQL["backlog"])]
+
+
+class Turns:
+    """Takes the root runs that wait for some agents. Their users take turns, from one call to the next too."""
+
+    def __init__(self, db: Database, agents: Sequence[str], *, again: float) -> None:
+        self._db = db
+        self._fixed = {"agents": " ".join(agents), "again": float(again), "format": SESSION_FORMAT}
+        self._last = {"after_agent": "", "after_user": ""}
+
+    async def take(self, room: int, *, held: Mapping[str, int], share: int) -> list[Due]:
+        """Take up to `room`, but none that would bring a user's count in `held` above `share`."""
+        if not (room and self._fixed["agents"]):
+            return []
+        named = {
+            "room": room,
+            "held": dumps(dict(held)).decode(),
+            "share": share,
+            **self._fixed,
+            **self._last,
+        }
+        found = await query(self._db, "take waiting runs", SQL["take_turns"], **named)
+        if found:
+            self._last = {"after_agent": found[-1].agent, "after_user": found[-1].user_id or ""}
+        return [Due(Lease(row.id, row.run_id, row.epoch), row.agent, row.user_id) for row in found]
+
+
+async def take_due(db: Database, agents: Sequence[str], *, again: float, limit: int) -> list[Due]:
+    """Take whatever else is due, and put each off by at least `again` seconds in case this worker dies."""
+    named = {"agents": " ".join(agents), "again": float(again), "limit": limit, "format": SESSION_FORMAT}
+    found = await query(db, "find due runs", SQL["take_due"], **named)
+    return [
+        Due(
+            Lease(row.id, row.run_id, row.epoch),
+            row.agent,
+            row.user_id,
+            row.child,
+            row.paused,
+            row.stopping,
+            row.dispatched,
+        )
+        for row in sorted(found, key=lambda row: row.run_id)
+    ]

@@ -1,0 +1,34 @@
+"""Waiting for a locked row without holding a connection, which other sessions need."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from helix_dbos.store.database import DriverFailure
+
+T = TypeVar("T")
+
+LOCK_SECONDS = 5
+"""How long one write waits for a row, in all."""
+_FIRST_PATIENCE = "25ms"
+"""Enough for our own writers, each of which holds a lock for one statement."""
+_LATER_PATIENCE = "2ms"
+_LONGEST_PAUSE_SECONDS = 0.4
+
+
+async def waiting_for_locks(attempt: Callable[[str], Awaitable[T]], *, blocked: bool = False) -> T:
+    """Repeat a statement until it gets its locks. `attempt` is told how long Postgres itself may wait for one.
+
+    Pass `blocked` if the row is already known to be locked. Raises the last `DriverFailure` if the time runs out.
+    """
+    deadline, pause = time.monotonic() + LOCK_SECONDS, _LONGEST_PAUSE_SECONDS if blocked else 0.01
+    patience = _LATER_PATIENCE if blocked else _FIRST_PATIENCE
+    while True:
+        try:
+            return await attempt(patience)
+        except DriverFailure as failure:
+            if not failure.locked or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause)
+        patience, pause = _LATER_PATIENCE, min(2 * pause, _LONGEST_PAUSE_SECONDS)
