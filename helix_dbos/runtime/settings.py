@@ -9,6 +9,7 @@ from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import StoreLimits, check_count, check_seconds
 from helix_dbos.store.location import check_schema
 from helix_dbos.store.login import Login
+from helix_dbos.store.pools import PoolSizes
 
 _DEFAULT_RESULT_BYTES = 1024 * 1024
 
@@ -33,6 +34,8 @@ class Settings:
     drain_timeout: float
     retention: timedelta | None
     trace_content: bool
+    connection_limit: int | None = None
+    """The role's or the database's. It is read as `Helix` opens."""
 
     def __post_init__(self) -> None:
         check_schema(self.schema)
@@ -59,6 +62,10 @@ class Settings:
                     f"max_result_bytes ({self.max_result_bytes}) is over max_state_bytes "
                     f"({self.limits.max_state_bytes}), so such a result could never be stored. Lower it."
                 )
+
+    @property
+    def pools(self) -> PoolSizes:
+        return PoolSizes.of(self.pool_size, self.connection_limit)
 
     @property
     def result_limit(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from helix_dbos.runtime.cluster.recent import RecentSessions
 from helix_dbos.runtime.cluster.retention import Retention
 from helix_dbos.runtime.cluster.sweep import Sweep
 from helix_dbos.runtime.cluster.worker import Worker
+from helix_dbos.runtime.engine import host
 from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.features import (
@@ -54,7 +55,7 @@ from helix_dbos.session.ids import new_id
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
 from helix_dbos.store.preflight import preflight
-from helix_dbos.store.tool_transaction import ToolTransactions
+from helix_dbos.store.tool_pool import ToolPool
 
 
 def features(service: Service, remote_stops: RemoteStops) -> list[Feature]:
@@ -71,13 +72,11 @@ def features(service: Service, remote_stops: RemoteStops) -> list[Feature]:
     ]
 
 
-def executors(
-    service: Service, transactions: ToolTransactions, remote_stops: RemoteStops
-) -> list[ToolExecutor[Any]]:
+def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) -> list[ToolExecutor[Any]]:
     """One for each kind of tool."""
     return [
         FunctionExecutor(),
-        TransactionalExecutor(transactions),
+        TransactionalExecutor(tool_pool),
         ClientExecutor(),
         FinishExecutor(),
         SubAgentExecutor(service, remote_stops),
@@ -99,15 +98,14 @@ class Runtime:
 async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Runtime]:
     """Check the database, connect, and start working if this is a worker. Leaving drains and hands over."""
     settings.login.loop = asyncio.get_running_loop()
-    await preflight(settings.login, settings.schema)
+    survey = await preflight(settings.login, settings.schema)
+    settings = replace(settings, connection_limit=survey.connection_limit)
     async with AsyncExitStack() as stack:
-        db = Database(
-            settings.login, settings.schema, size=settings.pool_size, timeout=settings.database_timeout
-        )
-        await db.open()
-        stack.push_async_callback(db.close)
-        transactions = ToolTransactions(db, settings.session_factory, settings.pool_size)
-        stack.push_async_callback(transactions.close)
+        db = await _open_pool(stack, settings, settings.pools.store)
+        # With a connection of their own, tokens never queue behind a burst of commits.
+        tokens_db = await _open_pool(stack, settings, 1) if settings.worker and settings.pools.flusher else db
+        tool_pool = ToolPool(db, settings.session_factory, settings.pools)
+        stack.push_async_callback(tool_pool.close)
         identity = await ownership.store_identity(db)
         workflows = Workflows(settings, identity.name)
         agents = {name: LoadedAgent(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
@@ -116,6 +114,9 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
 
         feed, polling = Feed(db), Background()
         polling.spawn(feed.poll())
+        polling.repeat(
+            "close idle connections", partial(_give_up_idle, tool_pool), settings.pools.idle_seconds / 2
+        )
         stack.push_async_callback(polling.close)
         stack.callback(feed.close)
         remote_stops = RemoteStops(db, agents, settings.deps)
@@ -126,7 +127,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
 
         replica_id, recent = new_id(), RecentSessions()
         heartbeat = Heartbeat(settings, replica_id, list(agents))
-        flusher = Flusher(db, replica_id, lambda: heartbeat.beside_first_release)
+        flusher = Flusher(tokens_db, replica_id, lambda: heartbeat.beside_first_release)
         replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher)
         limits = {name: agent.queue for name, agent in catalog.agents.items() if agent.queue is not None}
         queues = Queues(workflows, limits, settings.max_concurrent_runs)
@@ -134,7 +135,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         service = _service(replica, agents, worker, workflows, recent, background, identity.secret)
         # A child is started through the service, which hands it to the worker. So these two are filled in last.
         replica.features.extend(features(service, remote_stops))
-        replica.executors.extend(executors(service, transactions, remote_stops))
+        replica.executors.extend(executors(service, tool_pool, remote_stops))
         retention = Retention(db, workflows, settings.retention, limits.values())
 
         if worker is not None:
@@ -173,6 +174,19 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
             ).join(stack)
         health = HealthCheck(db, background, worker, heartbeat)
         yield Runtime(loop=asyncio.get_running_loop(), service=service, retention=retention, health=health)
+
+
+async def _open_pool(stack: AsyncExitStack, settings: Settings, size: int) -> Database:
+    timeout, idle = settings.database_timeout, settings.pools.idle_seconds
+    db = Database(settings.login, settings.schema, size=size, timeout=timeout, idle_seconds=idle)
+    await db.open()
+    stack.push_async_callback(db.close)
+    return db
+
+
+async def _give_up_idle(tool_pool: ToolPool) -> None:
+    tool_pool.give_up_idle()
+    host.give_up_idle_connections()
 
 
 def _service(

@@ -4,6 +4,7 @@ import asyncio
 import os
 import select
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, Protocol, TypeAlias
@@ -13,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
+from helix_dbos import metrics
 from helix_dbos.errors import HelixError, TransportError
 from helix_dbos.store.login import Login
 from helix_dbos.store.refusals import Refusal
@@ -159,7 +161,9 @@ def _connection_class(login: Login) -> type[psycopg.AsyncConnection[Row]]:
 class Database:
     """A pool of autocommit connections. Every statement has a deadline, and none is ever prepared."""
 
-    def __init__(self, login: Login, schema: str, *, size: int = 10, timeout: float = 15.0) -> None:
+    def __init__(
+        self, login: Login, schema: str, *, size: int = 10, timeout: float = 15.0, idle_seconds: float = 10.0
+    ) -> None:
         self.login = login
         self.schema = schema
         self.timeout = timeout
@@ -172,6 +176,7 @@ class Database:
             kwargs=connection_options(login.conninfo) | {"autocommit": True, "row_factory": namedtuple_row},
             min_size=0,
             max_size=size,
+            max_idle=idle_seconds / size,  # It closes one connection in each such period.
             open=False,
             timeout=timeout / 3,
             # Give up soon and let the next caller try, or backoff would outlast an outage.
@@ -217,7 +222,7 @@ class Database:
         warm, self._warm = self._warm, None
         self._asking += 1
         try:
-            connection = warm or await self._pool.getconn()
+            connection = warm or await self._wait_for_one()
             while was_closed_while_idle(connection):
                 await connection.close()
                 await self._pool.putconn(connection)
@@ -227,6 +232,13 @@ class Database:
         finally:
             self._asking -= 1
         return connection
+
+    async def _wait_for_one(self) -> psycopg.AsyncConnection[Row]:
+        asked_at = time.monotonic()
+        try:
+            return await self._pool.getconn()
+        finally:
+            metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "store"})
 
     async def _give_back(self, connection: psycopg.AsyncConnection[Row]) -> None:
         idle = connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE

@@ -13,7 +13,7 @@ from helix_dbos.store.migration_plan import dbos_migrations, our_migrations
 from helix_dbos.store.readiness import Survey
 
 
-async def preflight(login: Login, schema: str) -> None:
+async def preflight(login: Login, schema: str) -> Survey:
     """Raise a `SetupError` that names the fix, unless this release can run on the schema. Writes nothing."""
     check_schema(schema)
     options = readiness.connection_options(login.conninfo)
@@ -29,6 +29,7 @@ async def preflight(login: Login, schema: str) -> None:
     except psycopg.Error as error:
         raise readiness.connection_failure(error, login.conninfo, login.source) from error
     _check_versions(schema, ours=ours, dbos=dbos)
+    return survey
 
 
 def _check_access(schema: str, survey: Survey) -> None:

@@ -22,6 +22,7 @@ class Survey:
     database: str
     major: int
     encoding: str
+    connection_limit: int | None
     is_standby: bool
     is_read_only: bool
     has_schema: bool

@@ -1,41 +1,18 @@
 """The transaction behind `ctx.db`, in which a tool's own writes commit with its staged result."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import psycopg
 from sqlalchemy import event, exc, text
-from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from helix_dbos.errors import InvalidInputError, SetupError
 from helix_dbos.store.app_transaction import AppTransaction
-from helix_dbos.store.database import Database, DriverFailure, Parameters, Row, connection_options, deadline
-from helix_dbos.store.location import sqlalchemy_url_of
+from helix_dbos.store.database import Database, DriverFailure, Parameters, Row, deadline
 from helix_dbos.store.queries import load_queries
 
 SQL = {name: text(statement) for name, statement in load_queries("tool_transaction").items()}
-
-
-def _tool_engine(db: Database, size: int) -> AsyncEngine:
-    """A pool apart from the store's, so that tools cannot hold the connections that commits need."""
-
-    def connect() -> Awaitable[psycopg.AsyncConnection[Any]]:
-        _, options = engine.dialect.create_connect_args(engine.url)  # They hold SQLAlchemy's type adapters.
-        return db.login.connect_async(**{**options, **connection_options(db.login.conninfo)})
-
-    engine = create_async_engine(
-        sqlalchemy_url_of(db.login.conninfo),
-        async_creator=connect,
-        isolation_level="READ COMMITTED",
-        pool_size=size,
-        max_overflow=0,
-        pool_timeout=None,
-        pool_pre_ping=True,
-        hide_parameters=True,
-    )
-    return engine
 
 
 def was_rolled_back_by_chance(error: BaseException | None) -> bool:
@@ -55,7 +32,7 @@ class ToolTransaction:
         self._driver: object = None
         self._root: object = None
 
-    async def _begin(self, tag: str, *, repeated: bool) -> None:
+    async def begin(self, tag: str, *, repeated: bool) -> None:
         connection = await self.session.connection()
         raw = await connection.get_raw_connection()
         if getattr(raw.dbapi_connection, "autocommit", False):
@@ -107,36 +84,6 @@ class ToolTransaction:
         except (exc.SQLAlchemyError, OSError) as error:
             raise DriverFailure.of(error) from error
 
-
-class ToolTransactions:
-    """Opens the transactions behind `ctx.db`: from the app's session factory, or else from a pool of our own."""
-
-    def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, pool_size: int) -> None:
-        self._db = db
-        self._engine = None if factory else _tool_engine(db, pool_size)
-        self._factory = factory or async_sessionmaker(self._engine, expire_on_commit=False)
-
     async def close(self) -> None:
-        if self._engine is not None:
-            await self._engine.dispose()
-
-    @asynccontextmanager
-    async def begin(self, key: str, *, repeated: bool) -> AsyncIterator[ToolTransaction]:
-        """Open a transaction, waiting out any outage. Whatever it has not committed by the end is rolled back."""
-        while True:
-            transaction = ToolTransaction(self._db, self._factory())
-            if not isinstance(transaction.session, AsyncSession):
-                raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
-            try:
-                try:
-                    await transaction._begin(f"helix-dbos {key}", repeated=repeated)
-                except (exc.DBAPIError, exc.TimeoutError, OSError) as error:
-                    if (failure := DriverFailure.of(error)).kind == "rejected":
-                        raise failure.as_error("open the tool's transaction") from error
-                else:
-                    yield transaction
-                    return
-            finally:
-                with suppress(exc.SQLAlchemyError, OSError), transaction._deadline({}):
-                    await transaction.session.close()
-            await asyncio.sleep(0.25)
+        with suppress(exc.SQLAlchemyError, OSError), self._deadline({}):
+            await self.session.close()

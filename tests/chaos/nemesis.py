@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 FAULTS = ("kill", "freeze", "deploy", "cut", "black_hole", "crash_postgres")
-_WRITES = (b'"attempt":"', b'"open":', b"agent_flush_v1", b"agent_read_back_v1", b"COMMIT\0")
+_WRITES = (b'"attempt":"', b'"open":', b"agent_flush_v2", b"agent_read_back_v1", b"COMMIT\0")
 
 
 class Nemesis:

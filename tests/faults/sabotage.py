@@ -15,7 +15,7 @@ def remove_voiding(url):
 def remove_fence(url):
     """Accept writes from a run's former owner. They are still pinned to the session's version."""
     _rewrite(url, "agent_refusal_v1", r"WHEN c \? 'epoch' AND", "WHEN false AND")
-    _rewrite(url, "agent_flush_v1", r"AND \(run_id, epoch, owner\) = \([^)]*\)", "")
+    _rewrite(url, "agent_flush_v2", r"AND epochs = field\[3\]::integer", "")
 
 
 def _rewrite(url, function, pattern, replacement):

@@ -105,7 +105,7 @@ async def test_a_run_repeats_nothing_when_one_of_its_writes_is_in_doubt(
 async def test_a_stream_has_each_chunk_once_when_flushes_are_in_doubt(url, proxy, assert_kept):
     async with workload.build(proxy.url, pace=0.3) as helix:
         for how in ("drop_reply", "hold"):
-            told, fault = Promises(how, ["hello lookup"]), getattr(proxy, how)(b"agent_flush_v1", times=3)
+            told, fault = Promises(how, ["hello lookup"]), getattr(proxy, how)(b"agent_flush_v2", times=3)
             async for chunk in (await helix.start("plain", *told.messages, session_id=how)).stream():
                 told.heard.append(chunk)
                 await fault.release_async()

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.seed import GROUP, seeded_agent
 from helix_dbos import Helix
 from helix_dbos.session.ids import new_id
-from helix_dbos.store import ownership
+from helix_dbos.store import dispatch, ownership
 from helix_dbos.store.database import query
 from tests.performance.conftest import PAUSED, STORED
 from tests.performance.work import counting
@@ -102,11 +102,14 @@ async def test_an_inbox_filtered_by_json_reads_at_most_the_waiting_calls(helix, 
 async def test_the_sweep_and_retention(helix, seeded_url):
     db, replica, now = helix._service.reads.db, new_id(), datetime.now(UTC)
     with counting(seeded_url) as done:
-        await ownership.take_due(db, ["agent"], slot_agents=["agent"], room=100, again=1, limit=100)
+        await dispatch.look(db)
+        await dispatch.survey(db, replica, now, queues=True)
+        await dispatch.Turns(db, ["agent"], again=1).take(100, held={}, share=100)
+        await dispatch.take_due(db, ["agent"], again=1, limit=100)
         await ownership.owned(db, replica)
         await ownership.release_orphans(db, now)
         await ownership.bury_replicas(db, now)
-        await ownership.current_epochs(db, [new_id(), new_id()])
+        await ownership.current_epochs(db, [new_id(), new_id()], ended_within=60)
         await helix._runtime.retention.expire()
     assert_bounded(done)
 

@@ -1,6 +1,7 @@
 """How many statements a step and a turn take, and that a long session does not make them read more."""
 
 from dataclasses import replace
+from uuid import UUID
 
 import psycopg
 import pytest
@@ -12,7 +13,7 @@ from helix_dbos.runtime.engine import host as dbos_host
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
 from helix_dbos.session.stream import delta, number
-from helix_dbos.store import ownership, retention, stream_log
+from helix_dbos.store import dispatch, ownership, retention, stream_log
 from helix_dbos.store.database import Database
 from helix_dbos.store.login import Login
 from tests.performance.work import counting
@@ -21,7 +22,7 @@ from tests.support.waiting import eventually
 
 def of_runs(done):
     """Leave out the sweep's statements, which come by the clock."""
-    upkeep = {*ownership.SQL.values(), *retention.SQL.values()}
+    upkeep = {*dispatch.SQL.values(), *ownership.SQL.values(), *retention.SQL.values()}
     return [work for work in done if work.statement not in upkeep]
 
 
@@ -84,24 +85,29 @@ async def test_commits_use_indexes_even_if_planned_while_the_tables_were_tiny(tu
 async def test_a_flush_reads_a_few_rows_for_each_session_in_it(helix_database_url, analyzed):
     owner, count = new_id(), 100
     sessions = [
-        replace(Session.new(str(key), "a"), key=key, run_id=owner, epoch=1) for key in range(1, count + 1)
+        replace(Session.new(str(key), "a"), key=key, run_id=str(UUID(int=key)), epoch=1)
+        for key in range(1, count + 1)
     ]
     db = Database(Login(helix_database_url), "helix")
     add = """
-        INSERT INTO {schema}.agent_sessions (id, agent, status, run_id, owner, epoch)
-        SELECT n, 'a', 'active', %(owner)s, %(owner)s, 1 FROM generate_series(%(first)s::int, %(last)s::int) n
+        WITH added AS (
+            INSERT INTO {schema}.agent_sessions (id, agent, status, run_id, owner, epoch)
+            SELECT n, 'a', 'active', lpad(to_hex(n), 32, '0')::uuid, %(owner)s, 1
+            FROM generate_series(%(first)s::int, %(last)s::int) n RETURNING key, run_id)
+        INSERT INTO {schema}.agent_runs (id, session, start_version, start_sequence, entry)
+        SELECT run_id, key, 1, 0, 'start' FROM added
     """
 
     async def flush(some):
         batches = [(session, number(session, [delta(1, "x")])) for session in some]
-        assert await stream_log.flush(db, owner, batches) == {session.key for session in some}
+        assert await stream_log.flush(db, owner, batches, publish=False) == {session.key for session in some}
         for session in some:
             session.head += 1
 
     with counting(helix_database_url) as done:
         await db.execute(add, {"owner": owner, "first": 1, "last": 1})
         if analyzed:
-            await db.execute("ANALYZE {schema}.agent_sessions", {})
+            await db.execute("ANALYZE", {})
         for _ in range(8):  # Enough for Postgres to settle on a plan.
             await flush(sessions[:1])
         await db.execute(add, {"owner": owner, "first": 2, "last": 20 * count})

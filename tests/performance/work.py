@@ -9,10 +9,10 @@ from psycopg.rows import namedtuple_row
 
 from helix_dbos.store.database import Database
 
-# The tables of replicas and of migrations have only ever a few rows, so a scan is their best plan.
+# The tables of replicas, migrations and secrets have only ever a few rows, so a scan is their best plan.
 _COUNTERS = """
 SELECT relname, relkind = 'r', pg_stat_get_xact_tuples_returned(oid)
-FROM pg_class WHERE relnamespace = 'helix'::regnamespace AND relname !~ '^agent_(replicas|migrations)'
+FROM pg_class WHERE relnamespace = 'helix'::regnamespace AND relname !~ '^agent_(replicas|migrations|secrets)'
 """
 
 

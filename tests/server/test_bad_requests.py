@@ -158,3 +158,10 @@ async def test_odd_values_are_stored_and_streamed(site, sid, sent, stored):
     assert [chunk.result async for chunk in site.client.stream(sid) if chunk.type == "tool_end"] == [stored]
     snapshot = await site.client.snapshot(sid)
     assert (snapshot.status, snapshot.messages[2].tool_result.result) == ("completed", stored)
+
+
+async def test_metadata_past_its_limit_is_refused_with_the_option_that_raises_it(site, writes):
+    before, body = writes(), {**START.body, "metadata": {"numbers": list(range(20_000))}}
+    response = await site.http.post("/start", json=body)
+    assert (response.status_code, writes()) == (413, before)
+    assert "65536" in response.text and "max_metadata_bytes" in response.text

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, create_engine, event
-from sqlalchemy.exc import DisconnectionError
 
 from helix_dbos.errors import SetupError
 from helix_dbos.runtime.settings import Settings
-from helix_dbos.store.database import break_connection, connection_options, was_closed_while_idle
+from helix_dbos.store.database import break_connection, connection_options
 from helix_dbos.store.location import sqlalchemy_url_of
+from helix_dbos.store.pools import IdleConnections
 
 _GRACE_SECONDS = 1.5
 
@@ -23,8 +23,8 @@ class DbosEngine:
         self.engine = create_engine(
             sqlalchemy_url_of(settings.login.conninfo),
             connect_args=connection_options(settings.login.conninfo),
-            pool_size=max(settings.pool_size // 2, 2),
-            max_overflow=1,  # One replica at a time holds a connection for DBOS's own background jobs.
+            pool_size=settings.pools.dbos,
+            max_overflow=0,
             pool_use_lifo=True,  # The backend that was just used has warm caches.
         )
         milliseconds = int(max(settings.failover_after / 2, 2) * 1000)
@@ -35,7 +35,7 @@ class DbosEngine:
         event.listen(self.engine, "do_connect", self._connect)
         event.listen(self.engine, "connect", self._limit_session)
         event.listen(self.engine, "close", lambda connection, _: self._connections.discard(connection))
-        event.listen(self.engine, "checkout", _replace_if_lost)
+        self.idle = IdleConnections(self.engine, keep=1, seconds=settings.pools.idle_seconds)
         with self.engine.connect() as first:
             if first.info["pooled"]:
                 event.listen(self.engine, "begin", self._limit_transaction)
@@ -83,9 +83,3 @@ class DbosEngine:
         self._closed = True
         for connection in list(self._connections):
             break_connection(connection)
-
-
-def _replace_if_lost(connection: Any, *_: Any) -> None:
-    """Does the work of `pool_pre_ping` without its round trip, which every step would pay for."""
-    if was_closed_while_idle(connection):
-        raise DisconnectionError

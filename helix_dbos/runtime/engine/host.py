@@ -137,6 +137,11 @@ def listen_to(queue_name: str) -> None:
         listening.append(queue_name)
 
 
+def give_up_idle_connections() -> None:
+    if (engine := _process.engine) is not None:
+        engine.idle.give_up()
+
+
 def detach() -> None:
     """Leave DBOS, and shut it down if it is ours and no other worker needs it. Blocks."""
     with _process.lock:

@@ -46,7 +46,6 @@ class Flusher:
     Each run in a batch costs a row and a socket write, however few its tokens. So with very many runs the
     batches come less often, which keeps the event loop and the database from saturating.
 
-    It has a connection of its own, so that tokens never queue behind a burst of commits.
     """
 
     def __init__(self, db: Database, owner: str, beside_first_release: Callable[[], bool]) -> None:
@@ -63,13 +62,6 @@ class Flusher:
         self._wake.set()
 
     async def run(self) -> None:
-        await self._db.open()
-        try:
-            await self._keep_flushing()
-        finally:
-            await self._db.close()
-
-    async def _keep_flushing(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             await wait_for_event(self._wake, None)

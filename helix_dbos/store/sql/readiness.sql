@@ -10,6 +10,8 @@ SELECT current_user::text AS role,
     current_database()::text AS database,
     current_setting('server_version_num')::int / 10000 AS major,
     current_setting('server_encoding') AS encoding,
+    (SELECT least(nullif(rolconnlimit, -1), nullif(datconnlimit, -1)) FROM pg_roles, pg_database
+        WHERE rolname = session_user AND NOT rolsuper AND datname = current_database()) AS connection_limit,
     pg_is_in_recovery() AS is_standby,
     current_setting('transaction_read_only')::bool AS is_read_only,
     EXISTS (SELECT FROM home) AS has_schema,

@@ -158,7 +158,9 @@ async def test_a_verdict_that_an_outage_delayed_spares_those_alive_when_it_was_r
     )
 
     assert await ownership.release_orphans(web._service.reads.db, lapsed - timedelta(seconds=1)) == []
-    assert await ownership.release_orphans(web._service.reads.db, lapsed) == [(run.session_id, run.run_id)]
+    assert await ownership.release_orphans(web._service.reads.db, lapsed) == [
+        (run.session_id, run.run_id, "worker")
+    ]
 
 
 async def test_a_blocked_event_loop_is_not_taken_for_death(replicas, url, web):

@@ -362,7 +362,7 @@ async def test_a_shutdown_and_an_outage_in_mid_delegation_fail_nothing(app, prox
         await eventually(lambda: asked)
     async with app.func(proxy.url, agents=[root]) as helix:
         await eventually(lambda: len(asked) == 2)
-        for pattern in (b"agent_flush_v1", b"agent_commit_v1", b"agent_runs"):
+        for pattern in (b"agent_flush_v2", b"agent_commit_v1", b"agent_runs"):
             proxy.drop_reply(pattern, times=2)
         proxy.cut_all()
         gate.set()

@@ -1,0 +1,143 @@
+"""Where transactional tools get their connections, and how they take turns at them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import psycopg
+from sqlalchemy import exc
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker, create_async_engine
+
+from helix_dbos import metrics
+from helix_dbos.errors import SetupError
+from helix_dbos.store.database import Database, DriverFailure, connection_options
+from helix_dbos.store.location import sqlalchemy_url_of
+from helix_dbos.store.pools import IdleConnections, PoolSizes
+from helix_dbos.store.tool_transaction import ToolTransaction
+
+_WARN_SECONDS = 1
+
+logger = logging.getLogger("helix_dbos")
+
+
+class PoolExhausted(Exception):
+    """No connection came free in time. Its text says so, and names the option to raise."""
+
+
+class ToolPool:
+    """The app's session factory, or else a pool apart from the store's, so that tools cannot hold commits up.
+
+    The calls of one session get at most half as many connections as our own pool has.
+    """
+
+    def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, sizes: PoolSizes) -> None:
+        self._db = db
+        self._engine = None if factory else _engine(db, sizes.tools)
+        self._factory = factory or async_sessionmaker(self._engine, expire_on_commit=False)
+        self._idle = None
+        if self._engine is not None:
+            self._idle = IdleConnections(self._engine.sync_engine, keep=0, seconds=sizes.idle_seconds)
+        self._turns = [] if factory else [asyncio.Semaphore(sizes.tools)]
+        self._share = max(sizes.tools // 2, 1)
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._freed_at = self._warned_at = 0.0
+
+    def give_up_idle(self) -> None:
+        if self._idle is not None:
+            self._idle.give_up()
+
+    async def close(self) -> None:
+        if self._engine is not None:
+            await self._engine.dispose()
+
+    @asynccontextmanager
+    async def transaction(
+        self, session_id: str, tag: str, *, repeated: bool, patience: float
+    ) -> AsyncIterator[ToolTransaction]:
+        """Open a transaction. Whatever it has not committed by the end is rolled back.
+
+        An outage is waited out, and so is a line that moves. Raises `PoolExhausted` if no connection comes free
+        for `patience` seconds.
+        """
+        asked_at = time.monotonic()
+        share = self._shares.setdefault(session_id, asyncio.Semaphore(self._share))
+        async with AsyncExitStack() as stack:
+            for turn in (share, *self._turns):
+                await self._take(turn, asked_at, patience)
+                stack.callback(turn.release)
+            transaction = await self._begin(tag, repeated, asked_at, patience)
+            stack.callback(self._note_freed)
+            stack.push_async_callback(transaction.close)
+            metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "tools"})
+            yield transaction
+
+    def _note_freed(self) -> None:
+        self._freed_at = time.monotonic()
+
+    async def _take(self, turn: asyncio.Semaphore, asked_at: float, patience: float) -> None:
+        if not turn.locked():
+            await turn.acquire()
+            return
+        taking = asyncio.ensure_future(turn.acquire())  # Apart, so that it keeps its place in the line.
+        try:
+            while not (await asyncio.wait([taking], timeout=min(patience / 4, _WARN_SECONDS)))[0]:
+                self._check_moving(asked_at, patience)
+        except BaseException:
+            if not taking.cancel():
+                turn.release()
+            raise
+
+    def _check_moving(self, asked_at: float, patience: float) -> None:
+        now = time.monotonic()
+        stalled = now - max(asked_at, self._freed_at)
+        remedy = "pool_size" if self._engine else "the size of session_factory's pool"
+        if stalled > min(patience / 2, _WARN_SECONDS) and now > self._warned_at + 10:
+            self._warned_at = now
+            logger.warning(
+                "Transactional tools are waiting for a connection. Look for one that hangs, or raise %s.",
+                remedy,
+            )
+        if stalled > patience:
+            raise PoolExhausted(
+                f"no database connection came free for {patience:g} s (the app can raise {remedy})"
+            )
+
+    async def _begin(self, tag: str, repeated: bool, asked_at: float, patience: float) -> ToolTransaction:
+        while True:
+            transaction = ToolTransaction(self._db, self._factory())
+            if not isinstance(transaction.session, AsyncSession):
+                raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
+            try:
+                await transaction.begin(f"helix-dbos {tag}", repeated=repeated)
+                return transaction
+            except BaseException as error:
+                await transaction.close()
+                if isinstance(error, exc.TimeoutError):
+                    self._check_moving(asked_at, patience)
+                elif not isinstance(error, exc.DBAPIError | OSError):
+                    raise
+                elif (failure := DriverFailure.of(error)).kind == "rejected":
+                    raise failure.as_error("open the tool's transaction") from error
+            await asyncio.sleep(0.25)
+
+
+def _engine(db: Database, size: int) -> AsyncEngine:
+    def connect() -> Awaitable[psycopg.AsyncConnection[Any]]:
+        _, options = engine.dialect.create_connect_args(engine.url)  # They hold SQLAlchemy's type adapters.
+        return db.login.connect_async(**{**options, **connection_options(db.login.conninfo)})
+
+    engine = create_async_engine(
+        sqlalchemy_url_of(db.login.conninfo),
+        async_creator=connect,
+        isolation_level="READ COMMITTED",
+        pool_size=size,
+        max_overflow=0,
+        pool_timeout=None,
+        pool_use_lifo=True,
+        hide_parameters=True,
+    )
+    return engine

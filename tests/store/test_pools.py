@@ -1,0 +1,129 @@
+"""Connections under a tight limit, and transactional tools that compete for theirs."""
+
+import asyncio
+import logging
+
+import pytest
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+
+from helix_dbos import Helix, ToolContext, migrate, tool
+from helix_dbos.store.location import sqlalchemy_url_of
+from tests.support.agents import agent_calling, tool_rows
+from tests.support.deployments import results
+from tests.support.operating import column, count, echo, sql, takeovers, tool_results
+from tests.support.replicas import ledger
+from tests.support.waiting import eventually
+
+
+def shop(url):
+    @tool(transactional=True)
+    async def pay(ctx: ToolContext) -> str:
+        await ctx.db.execute(text("SELECT pg_sleep(0.02)"))
+        return "paid"
+
+    async def wait() -> str:
+        ledger().record("waiting")
+        await ledger().wait("go")
+        return "waited"
+
+    agents = [
+        agent_calling("pay", name="payer", tools=[pay]),
+        agent_calling("wait", name="waiter", tools=[wait]),
+    ]
+    return Helix(url, agents=agents, failover_after=3)
+
+
+async def test_two_replicas_work_under_a_connection_limit_of_ten(make_role, url, replicas, web):
+    role, limited = make_role(url)
+    migrate(url, grant=role)
+    sql(url, f"ALTER ROLE {role} CONNECTION LIMIT 10")
+    for _ in range(2):
+        await replicas.start(shop, limited)
+    slow = await web.start("waiter", "go")
+    await replicas.ledger.wait("waiting")
+
+    burst = [await web.start("payer", "go") for _ in range(150)]
+    assert {result.text for result in await results(burst)} == {"done"}
+    await eventually(lambda: count(url, f"pg_stat_activity WHERE usename = '{role}'") <= 6)
+    replicas.ledger.record("go")
+    await slow.result()
+    assert (await tool_results(web, slow.session_id), await takeovers(web, slow)) == (["waited"], 0)
+    assert set(column(url, "SELECT claims FROM helix.agent_runs")) == {1}
+    assert count(url, "helix.agent_messages WHERE body::text LIKE '%paid%'") == 150
+
+
+class Hog:
+    """Agents whose transactional calls hang, and one whose call gives up after a moment."""
+
+    def __init__(self, calls):
+        self.inside, self.go = 0, asyncio.Event()
+
+        @tool(transactional=True)
+        async def hang() -> None:
+            self.inside += 1
+            await self.go.wait()
+
+        @tool(transactional=True, timeout=1)
+        async def quick() -> str:
+            return "ran"
+
+        self.agents = (
+            agent_calling(*["hang"] * calls, name="hog", tools=[hang]),
+            agent_calling("quick", tools=[quick]),
+        )
+
+
+async def test_one_session_cannot_take_the_whole_pool(serve):
+    hog = Hog(calls=10)
+    helix = await serve(*hog.agents)
+    hung = await helix.start("hog", "go")
+    await eventually(lambda: hog.inside == 5)
+    await helix.run("agent", "go", session_id="s")
+    assert (await tool_results(helix, "s"), hog.inside) == (["ran"], 5)
+    hog.go.set()
+    assert ((await hung.result()).text, hog.inside) == ("done", 10)
+
+
+@pytest.mark.parametrize("pool", ["pool_size", "session_factory"])
+async def test_the_wait_for_a_full_pool_is_bounded_and_names_the_option(serve, url, caplog, pool):
+    hog, engine = (
+        Hog(calls=1),
+        create_async_engine(sqlalchemy_url_of(url), pool_size=3, max_overflow=0, pool_timeout=0.3),
+    )
+    options = {"pool_size": 3} if pool == "pool_size" else {"session_factory": async_sessionmaker(engine)}
+    helix = await serve(*hog.agents, echo(), **options)
+    hung = [await helix.start("hog", "go") for _ in range(3)]
+    await eventually(lambda: hog.inside == 3)
+    with caplog.at_level(logging.WARNING, "helix_dbos"):
+        await helix.run("agent", "go", session_id="s")
+    [row] = await tool_rows(helix, "s")
+    assert row.metadata["helixSynthetic"] == {"kind": "not_executed", "started": False}
+    assert pool in row.text and "waiting for a connection" in caplog.text
+
+    hog.go.set()
+    await results(hung)
+    await helix.run("agent", "go", session_id="again")
+    assert await tool_results(helix, "again") == ["ran"]
+    await engine.dispose()
+
+
+async def test_a_call_that_only_waited_for_a_connection_has_used_none_of_its_tries(url, web):
+    runs = [await web.start("hog", "go") for _ in range(20)]
+    began = 0
+    for _ in range(4):
+        hog = Hog(calls=1)
+        async with Helix(url, agents=hog.agents, pool_size=2, drain_timeout=0):
+            await eventually(lambda hog=hog: hog.inside == 2)
+            await eventually(
+                lambda: count(url, "helix.agent_sessions WHERE message_count = 2 AND status = 'active'") == 20
+            )
+        began += hog.inside
+    assert sum(column(url, "SELECT starts FROM helix.agent_staging")) == began == 8
+
+    used_up = count(url, "helix.agent_staging WHERE starts = 4")
+    hog = Hog(calls=1)
+    hog.go.set()
+    async with Helix(url, agents=hog.agents):
+        await results(runs)
+    assert hog.inside == 20 - used_up >= 18
