@@ -60,6 +60,16 @@ class Meter:
             "commits": self._ask(_COMMITS),
         }
 
+    async def busy(self, seconds: float) -> Figures:
+        """The share of a core that this process and the server use over the next seconds, in percent."""
+        postgres, cpu = self.postgres_seconds(), time.process_time()
+        await asyncio.sleep(seconds)
+        used = {
+            "cpu_percent": time.process_time() - cpu,
+            "postgres_percent": self.postgres_seconds() - postgres,
+        }
+        return {name: 100 * total / seconds for name, total in used.items()}
+
     async def settle(self) -> None:
         """Wait until nothing has been committed for a moment. A runtime may go on writing after its result."""
         seen = None

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.peers import FLOOR, OURS, PEERS
 from benchmarks.results import Results
-from benchmarks.sections import LARGE, PLACES, RUN_MARKS, SMALL, STATE_KILOBYTES, STREAMS
+from benchmarks.sections import LARGE, PLACES, RUN_MARKS, SMALL, STATE_KILOBYTES, STREAMS, TRANSACTION_SECONDS
 from benchmarks.targets import SCALE_CALLS, TARGETS, cpu_at_scale
 
 Columns = Mapping[str, str]
@@ -28,6 +28,7 @@ _STREAMING = {
     "cpu_ms": "Python CPU per token, ms",
     "postgres_ms": "Postgres CPU per token, ms",
 }
+_BUSY = {"cpu_percent": "Python, % of a core", "postgres_percent": "Postgres, % of a core"}
 _MARKED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
 
 
@@ -100,6 +101,24 @@ def _state(results: Results) -> str:
     return _table(["State", *_COSTS.values()], rows)
 
 
+def _by_case(section: str, cases: Mapping[str, str], columns: Columns, results: Results) -> str:
+    """One trial that measured several cases, each under its own prefix."""
+    rows = [
+        [title, *(results.median(section, OURS, f"{case}.{figure}") for figure in columns)]
+        for case, title in cases.items()
+    ]
+    return _table(["", *columns.values()], rows)
+
+
+def _idle(results: Results) -> str:
+    columns = _BUSY | {"statements": "Statements a second", "threads": "Threads"}
+    rows = [
+        [subject, *(results.median("idle", subject, figure) for figure in columns)]
+        for subject in results.subjects("idle")
+    ]
+    return _table(["", *columns.values()], rows)
+
+
 def _machine(results: Results) -> str:
     """What the sections ran on. They can be run apart, so there may be more than one answer."""
     facts = [fact for section in results.sections.values() for fact in section["machine"].items()]
@@ -122,6 +141,28 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
     "length": partial(_by_peer, "length", _places("Step")),
     "streaming": _streaming,
     "stopping": partial(_by_peer, "stopping", {"median_ms": "Median, ms", "longest_ms": "Slowest, ms"}),
+    "transaction": partial(
+        _by_case,
+        "transaction",
+        {"at0": "No transaction open", **{f"at{age}": f"Open for {age} s" for age in TRANSACTION_SECONDS}},
+        _BUSY | {"p50_ms": "Median delay, ms"},
+    ),
+    "bystander": partial(
+        _by_case,
+        "bystander",
+        {"alone": "Alone", "locked": "Beside locked sessions", "backlog": "Beside a backlog"},
+        {"median_ms": "Median turn, ms", "longest_ms": "Slowest, ms"},
+    ),
+    "attributes": partial(
+        _by_case,
+        "attributes",
+        {"none": "Neither", "metadata": "A large `metadata`", "context": "A large `context`"},
+        _TIMES | {"wal_bytes": "Bytes of WAL"},
+    ),
+    "flood": partial(
+        _by_peer, "flood", {"added_mb": "Memory added, MB", "largest_row_kb": "Largest row, KB"}
+    ),
+    "idle": _idle,
     "scale": _scale,
     "state": _state,
     "turns": partial(_by_peer, "turns", _places("Turn") | {"added_mb": "Memory added, MB"}),

@@ -19,6 +19,14 @@ STATE_KILOBYTES = [1, 100, 1000]
 STREAMS = [50, 100, 200]
 PLACES = [10, 400, 1000]
 RUN_MARKS = [5000, 10_000, 15_000, 20_000]
+TRANSACTION_SECONDS = [36, 300]
+IDLE_REPLICAS = {
+    "2 agents": {"agents": 2, "queues": False},
+    "6 agents": {"agents": 6, "queues": False},
+    "400 agents": {"agents": 400, "queues": False},
+    "400 agents with `QueueLimits`": {"agents": 400, "queues": True},
+}
+IDLE_READERS = "1,000 waiting readers"
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,12 @@ def _scale(lab: Lab) -> Trials:
                 yield str(stored), run_trial("scale:calls", url, stored=stored, count=80, idle_seconds=2)
 
 
+def _idle(lab: Lab) -> Trials:
+    for subject, options in IDLE_REPLICAS.items():
+        yield subject, lab.trial("idle:replica", seconds=10, **options)
+    yield IDLE_READERS, lab.trial("idle:readers", count=1000, seconds=10)
+
+
 SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "serial": lambda lab: lab.compare("workloads:serial", list(PEERS), 3 * lab.rounds, steps=100, turns=100),
     "concurrent": lambda lab: lab.compare(
@@ -87,6 +101,13 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
         "workloads:through_sdk", [OURS, FASTEST, "pydantic-ai", "openai-agents"], lab.few_rounds, steps=30
     ),
     "streaming": _streaming,
+    "transaction": lambda lab: lab.repeat(
+        "neighbours:beside_transaction", 1, runs=100, seconds=TRANSACTION_SECONDS
+    ),
+    "bystander": lambda lab: lab.repeat("neighbours:bystander", 1, locked=12, backlog=5000),
+    "attributes": lambda lab: lab.repeat("neighbours:large_attributes", 1, numbers=1_000_000, turns=20),
+    "flood": lambda lab: lab.repeat("neighbours:flood", 1, events=100_000, readers=30),
+    "idle": _idle,
     "stopping": lambda lab: lab.repeat("stopping:stops", 1, runs=40),
     "scale": _scale,
     "state": lambda lab: lab.repeat(

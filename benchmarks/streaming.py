@@ -43,17 +43,17 @@ class Talker:
 
 
 @asynccontextmanager
-async def _serving(helix: Helix) -> AsyncIterator[int]:
+async def serving(helix: Helix) -> AsyncIterator[int]:
     config = uvicorn.Config(helix.asgi(allow_unauthenticated=True), log_level="warning", lifespan="off")
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        serving = asyncio.create_task(server.serve([listener]))
+        served = asyncio.create_task(server.serve([listener]))
         try:
             yield listener.getsockname()[1]
         finally:
             server.should_exit = True
-            await serving
+            await served
 
 
 async def streams(url: str, *, runs: int, seconds: float, spread: float) -> Figures:
@@ -61,7 +61,7 @@ async def streams(url: str, *, runs: int, seconds: float, spread: float) -> Figu
     tokens, meter = round(seconds * TOKENS_PER_SECOND), Meter(url)
     talker = Talker(tokens)
     agent, brief = Agent("talker", model=talker), Agent("brief", model=ScriptedModel([Reply("Hello.")]))
-    async with Helix(url, agents=[agent, brief]) as helix, _serving(helix) as port:
+    async with Helix(url, agents=[agent, brief]) as helix, serving(helix) as port:
         await asyncio.gather(*(helix.run(brief, "Warm up.") for _ in range(runs // 2)))  # It opens the pools.
         started = [await helix.start(agent, str(spread * number / runs)) for number in range(runs)]
         command = [sys.executable, "-m", sse_reader.__name__, str(port), *(run.session_id for run in started)]

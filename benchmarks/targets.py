@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.peers import FASTEST, FLOOR, OURS, RIVALS
 from benchmarks.results import Results
-from benchmarks.sections import LARGE, RUN_MARKS, SMALL, STREAMS
+from benchmarks.sections import IDLE_READERS, LARGE, RUN_MARKS, SMALL, STREAMS
 
 Reading = Callable[[Results], float]
 
@@ -43,6 +43,15 @@ def cpu_at_scale(results: Results, stored: int, call: str) -> float:
 
 def _scaling(call: str) -> Reading:
     return lambda results: cpu_at_scale(results, LARGE, call) / cpu_at_scale(results, SMALL, call)
+
+
+def _idle(subject: str, *figures: str) -> Reading:
+    return lambda results: sum(results.median("idle", subject, figure) for figure in figures)
+
+
+def _idle_growth(results: Results) -> float:
+    few, many = (_idle(subject, "cpu_percent", "postgres_percent") for subject in ("2 agents", "400 agents"))
+    return many(results) / few(results)
 
 
 SCALE_CALLS = {
@@ -129,6 +138,33 @@ TARGETS = [
         "at most",
         10,
     ),
+    Target(
+        "Postgres CPU for streaming beside a five-minute transaction, over without one",
+        _within("transaction", "at300.postgres_percent", "at0.postgres_percent"),
+        "at most",
+        2,
+    ),
+    Target(
+        "A turn beside 12 locked sessions, over alone",
+        _within("bystander", "locked.median_ms", "alone.median_ms"),
+        "at most",
+        2,
+    ),
+    Target(
+        "A turn beside a 5,000-run backlog, over alone",
+        _within("bystander", "backlog.median_ms", "alone.median_ms"),
+        "at most",
+        2,
+    ),
+    Target("An idle replica's CPU with 400 agents, over with 2", _idle_growth, "at most", 2),
+    Target("An idle replica's statements a second", _idle("6 agents", "statements"), "at most", 10),
+    Target(
+        "Python CPU for 1,000 waiting readers, in % of a core",
+        _idle(IDLE_READERS, "cpu_percent"),
+        "at most",
+        3.7,
+    ),
+    Target("Postgres CPU for them, in % of a core", _idle(IDLE_READERS, "postgres_percent"), "at most", 2.6),
     Target("Turn 1,000, over turn 10", _within("turns", "at1000.wall_ms", "at10.wall_ms"), "at most", 1.5),
     Target(
         f"Memory after {RUN_MARKS[-1]:,} runs, over after {RUN_MARKS[0]:,}",
