@@ -3,15 +3,15 @@
 -- on working on the migrated schema.
 -- No table is rewritten. helix_dbos/store/sql/schema.sql shows the result, with its invariants.
 
--- All traffic queues behind a request for these locks, and a transaction may hold either while it wants the other.
+-- All traffic queues behind a request for these locks, and a transaction may hold one while it wants another.
 -- So each try is given up before Postgres would look for a deadlock. The weaker lock only ends an autovacuum.
 DO $$
 BEGIN
-    LOCK agent_sessions, agent_runs IN SHARE UPDATE EXCLUSIVE MODE;
+    LOCK agent_sessions, agent_runs, agent_chunks IN SHARE UPDATE EXCLUSIVE MODE;
     LOOP
         BEGIN
             SET LOCAL lock_timeout = '400ms';
-            LOCK agent_sessions, agent_runs;
+            LOCK agent_sessions, agent_runs, agent_chunks;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
             PERFORM pg_sleep(1);

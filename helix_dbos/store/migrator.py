@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from helix_dbos.errors import SetupError
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 LOCK_WAIT_SECONDS = 600
 _LOCK_CLASS = int.from_bytes(b"hlix")
-_TRIES = 10
 _INSUFFICIENT_PRIVILEGE = "42501"
 
 
@@ -123,12 +122,9 @@ def _apply(connection: "Connection", step: Step) -> None:
     try:
         for statement in step.concurrent:
             connection.execute(statement)
-        for tries_left in reversed(range(_TRIES)):
-            # A step locks several tables, and so may deadlock with a release that is running.
-            with suppress(*[psycopg.errors.DeadlockDetected] if tries_left else []), connection.transaction():
-                for statement in step.statements:
-                    connection.execute(statement)
-                return
+        with connection.transaction():
+            for statement in step.statements:
+                connection.execute(statement)
     except psycopg.Error as error:
         raise _failure(f"Migration step '{step.name}'", error) from error
 
