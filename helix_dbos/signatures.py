@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import re
+import sys
 import typing
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any
@@ -17,6 +20,8 @@ from helix_dbos.context import RunContext, ToolContext
 from helix_dbos.docstrings import split_docstring
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.values.shapes import Shape, why_not_json
+
+_CLASS_HINT = re.compile(r"\b[tT]ype\b")
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,13 @@ def receiver_of(function: Callable[..., Any]) -> str | None:
     owner = getattr(function, "__qualname__", "").rpartition(".")[0]
     if not inspect.isfunction(function) or not owner or owner.endswith("<locals>"):
         return None
-    first = next(iter(inspect.signature(function).parameters), None)
-    return first if first in ("self", "cls") else None
+    match list(inspect.signature(function).parameters.values()):
+        case [inspect.Parameter(name="self"), *_]:
+            return "self"
+        case [inspect.Parameter(name="cls", annotation=hint), *_]:
+            # A static method's `cls: str` is a parameter like any other.
+            return "cls" if hint is inspect.Parameter.empty or _CLASS_HINT.search(str(hint)) else None
+    return None
 
 
 def read_signature(function: Callable[..., Any], name: str, local_names: Mapping[str, Any]) -> Signature:
@@ -109,21 +119,42 @@ def _hint(
     written = parameter.annotation
     if written is parameter.empty:
         return ToolContext if parameter.name == "ctx" else Any
-    if isinstance(written, str):
-        # The context's type, or its state's, may be imported for type checkers only.
-        head = written.strip("'\"").partition("[")[0].partition("|")[0].strip()
-        if head.rpartition(".")[2] in ("ToolContext", "RunContext"):
-            return ToolContext
-    holder = SimpleNamespace(__annotations__={"hint": written})
+    if _is_written_as_context(written, {**global_names, **local_names}):
+        return ToolContext
     try:
-        hint = typing.get_type_hints(holder, global_names, dict(local_names), include_extras=True)["hint"]
+        hint = _resolved(written, global_names, local_names)
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
         raise InvalidInputError(
             f"Tool '{name}': the type of '{parameter.name}' is unknown: {error}"
         ) from error
-    # pydantic ignores a default or an alias that a `type` statement holds.
+    return _without_type_statement(hint)
+
+
+def _is_written_as_context(written: Any, names: Mapping[str, Any]) -> bool:
+    """Tell without resolving it: its type, or its state's, may be imported for type checkers only."""
+    if isinstance(written, str):
+        head = written.strip("'\"").partition("[")[0].partition("|")[0].strip()
+        if head.rpartition(".")[2] in ("ToolContext", "RunContext"):
+            return True
+        written = names.get(head)
+    return any(map(_is_context, _members(written)))
+
+
+def _resolved(hint: Any, global_names: dict[str, Any], local_names: Mapping[str, Any]) -> Any:
+    holder = SimpleNamespace(__annotations__={"hint": hint})
+    return typing.get_type_hints(holder, global_names, dict(local_names), include_extras=True)["hint"]
+
+
+def _without_type_statement(hint: Any) -> Any:
+    """pydantic ignores a default or an alias that a `type` statement holds, so take out what it names."""
     value = getattr(hint, "__value__", None) if typing.get_origin(hint) is None else None
-    return value if typing.get_origin(value) is Annotated or _is_context(value) else hint
+    if _is_context(value):
+        return value
+    if typing.get_origin(value) is Annotated:
+        with suppress(NameError):  # Its quoted names belong to its own module, and may include itself.
+            home = getattr(sys.modules.get(hint.__module__), "__dict__", {})
+            return _resolved(value, home, {hint.__name__: hint})
+    return hint
 
 
 def _members(hint: Any) -> list[Any]:

@@ -84,6 +84,21 @@ def test_class_and_static_methods_make_tools_under_either_order_of_decorators(ow
     assert call(double, number=2) == call(double_again, number=2) == 4
 
 
+def test_a_parameter_named_cls_is_the_models_unless_it_takes_a_class():
+    class Page:
+        @staticmethod
+        def find(cls: str):
+            return cls
+
+        @classmethod
+        @tool
+        def title(cls: "type[Page]"):
+            return cls.__name__
+
+    find, title = agent_calling(tools=[Page.find, Page.title]).tools
+    assert (call(find, cls="header"), call(title)) == ("header", "Page")
+
+
 def test_a_method_without_an_instance_is_refused():
     class Plain:
         def greet(self, name: str): ...
@@ -289,6 +304,19 @@ class Cart(BaseModel):
     items: list[str] = []
 
 
+ShopContext = ToolContext["OnlyForTypeCheckers"]
+
+
+def test_a_named_type_may_refer_to_itself():
+    Tree = TypeAliasType("Tree", Annotated[int | list["Tree"], "A number, or a list of trees"])
+
+    def plant(tree: Tree):
+        return tree
+
+    assert properties(tool(plant))["tree"]["description"] == "A number, or a list of trees"
+    assert call(tool(plant), tree=[1, [2]]) == [1, [2]]
+
+
 @pytest.mark.parametrize(
     "hint",
     [
@@ -297,6 +325,9 @@ class Cart(BaseModel):
         Annotated[ToolContext, "Filled in"],
         TypeAliasType("Context", ToolContext[Cart]),
         "ToolContext[OnlyForTypeCheckers] | None",
+        ToolContext["OnlyForTypeCheckers"],
+        ToolContext["OnlyForTypeCheckers"] | None,
+        "ShopContext",
     ],
     ids=str,
 )
