@@ -88,7 +88,6 @@ class Agent(Generic[State, Output]):
         check_model(model)
         check_count(max_steps, "max_steps")
         check_count(model_retries, "model_retries", minimum=0)
-        _check_type(name, "description", description, str | None)
         _check_type(name, "instructions", instructions, str, or_function_of="the context")
         _check_type(name, "history", history, type(None), or_function_of="the messages")
         _check_type(name, "hooks", hooks, Hooks | None)

@@ -37,6 +37,11 @@ def check_name(name: object, what: str) -> None:
         raise InvalidInputError(f"{what} must be 1 to 64 letters, digits, '_' or '-', not {name!r}.")
 
 
+def _is_true_by_mistake(option: object) -> bool:
+    """Whether it is a predicate, or text that says no. Python takes both for true."""
+    return callable(option) or (isinstance(option, str) and option.lower() in ("no", "false", "off", "0"))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tool:
     """Something that a model can call. Make one with `tool`, `client_tool`, `as_tool` or `remote_agent`."""
@@ -61,7 +66,7 @@ class Tool:
         if callable(self.requires_approval):
             check_takes_one(self.requires_approval, f"Tool '{self.name}': requires_approval", "the call")
         for option in ("idempotent", "transactional", "sequential", "finishes"):
-            if getattr(self, option) not in (True, False, None):
+            if _is_true_by_mistake(getattr(self, option)):
                 raise InvalidInputError(f"Tool '{self.name}': {option} must be True or False.")
         if not isinstance(self.description, str | None):
             raise InvalidInputError(f"Tool '{self.name}': description must be text.")

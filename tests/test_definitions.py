@@ -19,7 +19,7 @@ from helix_dbos import (
     tool,
 )
 from helix_dbos import trim_history as trim
-from helix_dbos.testing import ScriptedModel
+from helix_dbos.testing import Reply, ScriptedModel
 
 MODEL = ScriptedModel([])
 URL = "postgresql://nobody@127.0.0.1/unused"
@@ -66,6 +66,19 @@ def test_quoted_hints_of_local_types_methods_and_partials_all_make_tools():
 
 def test_a_tool_can_still_be_called_as_a_function():
     assert tool(lambda a, b: a + b, name="add")(1, 2) == 3
+
+
+def test_an_option_may_come_from_the_environment():
+    made = tool(noop, idempotent="true", sequential="")
+    assert made.idempotent and not made.sequential
+
+
+async def test_a_companions_description_may_be_a_lazy_translation(serve):
+    lazystr = pytest.importorskip("django.utils.functional").lazystr
+    clerk = Agent("clerk", model=MODEL, description=lazystr("Files things"))
+    boss = Agent("boss", model=ScriptedModel([Reply("Hi")]), companions=[clerk])
+    await (await serve(boss)).run(boss, "Hello")
+    assert "Files things" in str(boss.model.requests[0].tools)
 
 
 def noop():
@@ -124,6 +137,8 @@ class Order(BaseModel):
         (lambda: tool(noop, description=3), "description"),
         (lambda: tool(noop, requires_approval=noop), "requires_approval must take one argument"),
         (lambda: tool(noop, idempotent="no"), "idempotent must be True or False"),
+        (lambda: tool(noop, finishes=lambda call: False), "finishes must be True or False"),
+        (lambda: Agent("a", model=MODEL, description=3).as_tool(), "description"),
         (lambda: client_tool("x", description="", input=socket.socket), "socket has no JSON form"),
         (lambda: Agent("a", model=42), "not int"),
         (lambda: Agent("a", model=ScriptedModel), "the class ScriptedModel"),
