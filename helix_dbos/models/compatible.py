@@ -23,6 +23,8 @@ from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIStreamedResponse
 
+from helix_dbos.models.convert import MAX_TOKENS
+
 _OTHER_NAMES = {
     "stop": ("eos", "eos_token", "end", "end_turn", "stop_sequence", "complete"),
     "tool_calls": ("tool_call", "tool_use"),
@@ -30,6 +32,7 @@ _OTHER_NAMES = {
     "content_filter": ("content_filtered", "safety", "recitation", "refusal", "sensitive"),
 }
 _ENDINGS = {name: ending for ending, names in _OTHER_NAMES.items() for name in (ending, *names)}
+_FINISHED = ("stop", "tool_calls", "function_call")
 # A gateway may say `stop`, and give one of these as the ending that it was told.
 _FAILED_UPSTREAM = {"abort", "error", "network_error", "malformed_function_call", "unexpected_tool_call"}
 
@@ -77,7 +80,12 @@ class _RepairedStream(OpenAIStreamedResponse):
             replace(part, args=next(calls).arguments()) if isinstance(part, ToolCallPart) else part
             for part in response.parts
         ]
-        return replace(response, parts=parts)
+        reason = response.finish_reason
+        # vLLM says `tool_calls` for a call that the limit cut, and some gateways always say `stop`.
+        used_up = response.usage.output_tokens == (response.metadata or {}).get(MAX_TOKENS)
+        if used_up and reason in ("stop", "tool_call"):
+            reason = "length"
+        return replace(response, parts=parts, finish_reason=reason)
 
 
 @dataclass
@@ -92,6 +100,8 @@ class _Call:
     def arguments(self) -> str:
         """The JSON object that the pieces stand for, or else their text as it came."""
         text = "".join(self.pieces)
+        if text.strip() in ("null", '""'):  # Groq's way, among others, to give no arguments.
+            return "{}"
         pieces = [piece for piece in self.pieces if piece != "{}"]  # A placeholder, before or after the rest.
         for reading in (text, "".join(pieces) or "{}"):
             if whole := _object_text(reading):
@@ -120,9 +130,10 @@ class _Repairs:
         self._by_index: dict[int | None, _Call] = {}
         self._by_id: dict[str, _Call] = {}
         self._early_ending: Any = None
+        self._usage: CompletionUsage | None = None
 
     def mend(self, chunk: ChatCompletionChunk) -> None:
-        _mend_usage(chunk)
+        self._mend_usage(chunk)
         for choice in (chunk.choices or ())[:1]:
             choice.delta = choice.delta or ChoiceDelta()  # Without one, the ending would go unread.
             if choice.finish_reason:
@@ -130,17 +141,35 @@ class _Repairs:
             for fragment in choice.delta.tool_calls or ():
                 self._mend_call(fragment)
 
+    def _mend_usage(self, chunk: ChatCompletionChunk) -> None:
+        """Each chunk's usage is read as the total so far, so a count that it lacks is the last one given."""
+        match getattr(chunk, "x_groq", None):
+            case {"usage": dict(fields)} if chunk.usage is None:
+                chunk.usage = CompletionUsage.model_construct(**fields)
+        if usage := chunk.usage:
+            before = self._usage or CompletionUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0)
+            if not usage.prompt_tokens:
+                usage.prompt_tokens = before.prompt_tokens
+                usage.prompt_tokens_details = before.prompt_tokens_details
+            usage.completion_tokens = usage.completion_tokens or before.completion_tokens
+            usage.total_tokens = max(usage.total_tokens or 0, usage.prompt_tokens + usage.completion_tokens)
+            self._usage = usage
+
     def _mend_ending(self, choice: Choice) -> None:
         """Use OpenAI's name for the ending. A `stop` that a gateway adds does not undo an earlier one."""
         ending: Any = _ENDINGS.get(str(choice.finish_reason).lower(), choice.finish_reason)
-        if str(getattr(choice, "native_finish_reason", "")).lower() in _FAILED_UPSTREAM:
+        upstream = str(getattr(choice, "native_finish_reason", "")).lower()
+        if upstream in _FAILED_UPSTREAM or getattr(choice, "error", None):
             ending = "error"
-        if self._early_ending is None and ending not in ("stop", "tool_calls", "function_call"):
+        elif ending in _FINISHED and _ENDINGS.get(upstream, "stop") not in _FINISHED:
+            ending = _ENDINGS[upstream]
+        if self._early_ending is None and ending not in _FINISHED:
             self._early_ending = ending
         choice.finish_reason = self._early_ending or ending
 
     def _mend_call(self, fragment: ChoiceDeltaToolCall) -> None:
         """Give the fragment the index of its call, and take out what the call already has."""
+        fragment.id = None if fragment.id is None else str(fragment.id)
         function = fragment.function or ChoiceDeltaToolCallFunction()
         name, given = function.name or "", function.arguments or ""
         arguments = given if isinstance(given, str) else json.dumps(given)
@@ -178,15 +207,6 @@ class _Repairs:
             return None if call.is_followed_by(arguments) else call
         name_goes_on = not call.pieces and any(tool.startswith(call.name + name) for tool in self._tool_names)
         return call if name_goes_on else None
-
-
-def _mend_usage(chunk: ChatCompletionChunk) -> None:
-    """Each chunk's usage is read as the total so far, so an empty one must not replace a real one."""
-    match getattr(chunk, "x_groq", None):
-        case {"usage": dict(usage)} if chunk.usage is None:
-            chunk.usage = CompletionUsage.model_construct(**usage)
-    if chunk.usage and not (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
-        chunk.usage = None
 
 
 def _object_text(text: str) -> str | None:

@@ -20,6 +20,8 @@ ORIGINAL_IDS = "original_ids"
 """In a response's metadata: for each stored call id that is not the model's own, the one that is."""
 TOOL_NAMES = "tool_names"
 """In a response's metadata: each tool's name, by the name under which the model was offered it."""
+MAX_TOKENS = "max_tokens"
+"""In a response's metadata: the request's limit on output tokens, if it had one."""
 
 _OPAQUE_TYPE = "provider_part"
 _PART: TypeAdapter[ai.ModelResponsePart] = TypeAdapter(

@@ -14,7 +14,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from helix_dbos.models.convert import ORIGINAL_IDS, TOOL_NAMES
+from helix_dbos.models.convert import MAX_TOKENS, ORIGINAL_IDS, TOOL_NAMES
 from helix_dbos.models.protocol import ANSWERED_BY
 from helix_dbos.models.schemas import has_free_keys
 
@@ -69,8 +69,12 @@ class FittedModel(WrapperModel):
             history = self.wrapped.prepare_messages(history, prepared)
         async with AsyncExitStack() as stack:
             events = await self._open(stack, history, settings, parameters)
-            tool_names = {alias(name): name for name in names}
-            events.metadata = {**(events.metadata or {}), ANSWERED_BY: self._name, TOOL_NAMES: tool_names}
+            events.metadata = {
+                **(events.metadata or {}),
+                ANSWERED_BY: self._name,
+                TOOL_NAMES: {alias(name): name for name in names},
+                MAX_TOKENS: {**(self.wrapped.settings or {}), **settings}.get("max_tokens"),
+            }
             yield events
 
     async def _open(

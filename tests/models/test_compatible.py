@@ -133,6 +133,19 @@ async def test_inner_object_of_a_cut_call_is_not_taken_for_its_arguments(server,
 
 
 @ANY_SERVER
+async def test_null_stands_for_no_arguments(server, model):
+    for nothing in ("null", '""'):
+        server.answer(calls(piece(0, "a", "stock", nothing)))
+        assert [call.arguments for call in stored(await ask(model, tools=TOOLS)).calls] == [{}]
+
+
+@UNCHECKED_SERVERS
+async def test_call_id_may_be_a_number(server, model):
+    server.answer(calls(piece(0, 0, "stock", OSLO), piece(0, 1, "stock", ROME)))
+    assert await calls_in_reply(model) == [("0", "stock", "Oslo"), ("1", "stock", "Rome")]
+
+
+@ANY_SERVER
 async def test_calls_count_though_the_server_says_stop(server, model):
     server.answer(calls(piece(0, "a", "stock", OSLO), finish="stop"))
     assert await calls_in_reply(model) == [("a", "stock", "Oslo")]
@@ -156,6 +169,11 @@ async def test_usage_is_counted_once_wherever_it_is_sent(server, model):
         ],
         "twice": [text, end | {"usage": tokens(100, 3)}, HEAD | {"choices": [], "usage": tokens(100, 3)}],
         "zeros afterwards": [text | {"usage": tokens(100, 3)}, end | {"usage": tokens(0, 0)}],
+        "input first, output last": [text | {"usage": tokens(100, 0)}, end | {"usage": tokens(0, 3)}],
+        "with nulls": [
+            text | {"usage": {"prompt_tokens": 100, "completion_tokens": None}},
+            end | {"usage": {"prompt_tokens": None, "completion_tokens": 3}},
+        ],
         "in Groq's own field": [text, end | {"x_groq": {"usage": tokens(100, 3)}}],
     }
     for case, chunks in cases.items():
@@ -174,9 +192,29 @@ async def test_ending_that_is_not_known_to_be_a_finish_is_retryable(server, mode
 
 @ANY_SERVER
 async def test_gateway_that_says_stop_for_an_upstream_failure_is_not_believed(server, model):
-    ending = chunk(finish="stop", choice={"native_finish_reason": "MALFORMED_FUNCTION_CALL"})
-    server.answer(stream(chunk({"content": "Let me"}), ending))
-    assert (await failure_of(model)).code == "provider_unavailable"
+    for sign in (
+        {"native_finish_reason": "MALFORMED_FUNCTION_CALL"},
+        {"error": {"code": 502, "message": "Lost"}},
+    ):
+        server.answer(stream(chunk({"content": "Let me"}), chunk(finish="stop", choice=sign)))
+        assert (await failure_of(model)).code == "provider_unavailable"
+
+
+@ANY_SERVER
+async def test_gateway_that_says_stop_for_a_limit_or_a_filter_upstream_is_not_believed(server, model):
+    for upstream, ours in [("MAX_TOKENS", "length"), ("SAFETY", "content_filter"), ("completed", "stop")]:
+        ending = chunk(finish="stop", choice={"native_finish_reason": upstream})
+        server.answer(stream(chunk({"content": "Let me"}), ending))
+        assert (await ask(model)).finish_reason == ours
+
+
+@ANY_SERVER
+async def test_reply_that_used_all_of_max_tokens_was_cut_whatever_the_server_says(server, model):
+    call, text = {"tool_calls": [piece(0, "a", "stock", "{}")]}, {"content": "Once upon"}
+    for delta, ending in [(call, "tool_calls"), (text, "stop")]:
+        for used, ours in [(20, "length"), (19, "stop")]:
+            server.answer(stream(chunk(delta), chunk(finish=ending, usage=tokens(100, used))))
+            assert (await ask(model, tools=TOOLS, settings={"max_tokens": 20})).finish_reason == ours
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ async def test_parallel_calls_keep_their_ids_arguments_and_order(server, model):
 
 @ARGUMENTS_AS_TEXT
 async def test_bad_arguments_are_passed_up_as_they_came(server, model):
-    bad = ['{"city": "Oslo",,}', "[1]", "null"]
+    bad = ['{"city": "Oslo",,}', "[1]", "7"]
     server.answer(Turn(*(WireCall(f"c{index}", "weather", text) for index, text in enumerate(bad))))
     assert [call.arguments for call in (await ask(model, tools=TOOLS)).parts] == bad
 
