@@ -186,6 +186,14 @@ async def test_a_function_that_cannot_log_in_is_named_at_start_up(role, serve, c
     assert "hunter2" not in error.message + caplog.text
 
 
+async def test_a_login_may_take_longer_than_a_heartbeat(role, serve):
+    async def slowly():
+        await asyncio.sleep(1.2)
+        return role.password
+
+    assert await turn(await serve(AGENT, url=role.url_without_password, credentials=slowly)) == role.name
+
+
 async def test_a_function_that_hangs_is_given_up(role, serve, monkeypatch):
     monkeypatch.setattr(login, "CREDENTIALS_SECONDS", 0.05)
     released = threading.Event()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from helix_dbos.errors import TransportError
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import cancel_all, in_thread, logger
 from helix_dbos.store import ownership
@@ -83,9 +84,20 @@ class Heartbeat:
         with suppress(Exception):
             await db.close()
 
+    async def _first_beat(self, db: Database) -> None:
+        """A login can take longer than one beat may, so wait for it as long as the other pools do."""
+        deadline = time.monotonic() + self._settings.database_timeout / 3
+        while True:
+            try:
+                return await self.beat(db)
+            except TransportError:
+                if db.login.refusal is not None or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.05)
+
     async def _keep_beating(self, db: Database) -> None:
         try:
-            await self.beat(db)
+            await self._first_beat(db)
         except Exception as error:
             self._began.set_exception(error)
             return
