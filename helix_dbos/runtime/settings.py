@@ -26,6 +26,7 @@ class Settings:
     session_factory: Callable[[], Any] | None
     worker: bool
     max_concurrent_runs: int
+    max_parallel_calls: int
     max_depth: int
     pool_size: int
     database_timeout: float
@@ -41,7 +42,7 @@ class Settings:
         check_schema(self.schema)
         if not isinstance(self.limits, StoreLimits):
             raise InvalidInputError("limits must be a StoreLimits.")
-        for name in ("max_concurrent_runs", "max_depth", "pool_size"):
+        for name in ("max_concurrent_runs", "max_parallel_calls", "max_depth", "pool_size"):
             check_count(getattr(self, name), name)
         for name in ("database_timeout", "failover_after", "hung_after"):
             check_seconds(getattr(self, name) or 0, name)

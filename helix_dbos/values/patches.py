@@ -28,27 +28,27 @@ def _changes(before: Json, after: Json, path: str) -> Iterator[JsonObject]:
         for key, value in after.items():
             if key not in before:
                 yield {"op": "add", "path": _child(path, key), "value": value}
-            elif not _same(before[key], value):
+            elif not same(before[key], value):
                 yield from _changes(before[key], value, _child(path, key))
     elif isinstance(before, list) and isinstance(after, list) and _grew_in_place(before, after):
         for index, (old, new) in enumerate(zip(before, after, strict=False)):
-            if not _same(old, new):
+            if not same(old, new):
                 yield from _changes(old, new, f"{path}/{index}")
         for value in after[len(before) :]:
             yield {"op": "add", "path": f"{path}/-", "value": value}
-    elif not _same(before, after):
+    elif not same(before, after):
         yield {"op": "replace", "path": path, "value": after}
 
 
-def _same(left: Json, right: Json) -> bool:
+def same(left: Json, right: Json) -> bool:
     """Equality that tells `1` from `1.0` and `True`."""
     if left is right:
         return True
     if type(left) is not type(right) or left != right:
         return False
     if isinstance(left, dict):
-        return all(_same(value, right[key]) for key, value in left.items())
-    return not isinstance(left, list) or all(map(_same, left, right))
+        return all(same(value, right[key]) for key, value in left.items())
+    return not isinstance(left, list) or all(map(same, left, right))
 
 
 def _grew_in_place(before: list[Json], after: list[Json]) -> bool:
@@ -56,9 +56,9 @@ def _grew_in_place(before: list[Json], after: list[Json]) -> bool:
     if len(after) < len(before):
         return False
     changed = _changed(before, after)
-    arrived = [after[index] for index in [*changed, *range(len(before), len(after))]]
-    if not changed or len(arrived) == 1:  # Only appends, or one edit: no item has anywhere to have moved to.
-        return True
+    if not changed or len(changed) + len(after) - len(before) == 1:
+        return True  # Only appends, or one edit: no item has anywhere to have moved to.
+    arrived = [after[index] for index in changed] + after[len(before) :]
     return {_identity(before[index]) for index in changed}.isdisjoint(map(_identity, arrived))
 
 
@@ -126,11 +126,14 @@ def _merge(base: Json, earlier: Json, later: Json, path: str, conflicts: list[st
         return later
     if isinstance(earlier, dict) and isinstance(later, dict):
         old = base if isinstance(base, dict) else {}
-        merged = {}
-        for key in earlier | later:
-            was, first, second = (side.get(key, _MISSING) for side in (old, earlier, later))
-            merged[key] = _merge(was, first, second, _child(path, key), conflicts)
-        return {key: value for key, value in merged.items() if value is not _MISSING}
+        merged = dict(earlier)
+        # Not the keys that only earlier calls added, of which there may be thousands.
+        for key in old | later:
+            if (was := old.get(key, _MISSING)) is not (second := later.get(key, _MISSING)):
+                merged[key] = _merge(was, earlier.get(key, _MISSING), second, _child(path, key), conflicts)
+                if merged[key] is _MISSING:
+                    del merged[key]
+        return merged
     if isinstance(earlier, list) and isinstance(later, list):
         return _merge_lists(base if isinstance(base, list) else [], earlier, later, path, conflicts)
     if _clash(base, earlier, later):
@@ -140,7 +143,7 @@ def _merge(base: Json, earlier: Json, later: Json, path: str, conflicts: list[st
 
 def _clash(base: Json, earlier: Json, later: Json) -> bool:
     """Whether keeping only `later` may lose a write. Nothing is lost if both only removed the value."""
-    return not _same(earlier, later) or not (later is _MISSING or _same(base, later))
+    return not same(earlier, later) or not (later is _MISSING or same(base, later))
 
 
 def _merge_lists(
@@ -161,7 +164,7 @@ def _merge_lists(
         trimmed = not unmoved and max(len(taken), len(taken_later)) < size  # Neither replaced it or the list.
         if trimmed and not any(_one_item(old, new) for old in shared for new in added):
             return _merge_lists(_without(base, shared), earlier, later, path, conflicts)
-        if added or not _same(earlier, later):
+        if added or not same(earlier, later):
             conflicts.append(path)
         return later
     for side in unmoved:  # Its edits follow their items to wherever the other call moved them.
@@ -169,8 +172,8 @@ def _merge_lists(
         base = _swapped(base, edits)
         earlier, later = (other if other is side else _swapped(other, edits) for other in (earlier, later))
         taken, taken_later = _without(base, earlier), _without(base, later)
-    later_chose_an_order = not _without(later, base) and not _same(later[:size], base)
-    if later_chose_an_order or _same(earlier[:size], base):
+    later_chose_an_order = not _without(later, base) and not same(later[:size], base)
+    if later_chose_an_order or same(earlier[:size], base):
         return _without(later, taken) + _without(earlier, base)
     return _without(earlier, taken_later) + _without(later, base)
 
@@ -213,6 +216,8 @@ def _without(items: list[Json], unwanted: list[Json]) -> list[Json]:
 
 def overlay(stored: Json, known: Json) -> Json:
     """Return `known`, plus whatever keys of `stored` it lacks at any depth."""
+    if stored is known:
+        return known
     if isinstance(stored, dict) and isinstance(known, dict):
         return stored | {key: overlay(stored.get(key), value) for key, value in known.items()}
     if isinstance(stored, list) and isinstance(known, list) and len(stored) == len(known):

@@ -1,24 +1,25 @@
 """Running a reply's calls: in groups of parallel calls, each group from the state that the earlier ones left."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from helix_dbos.errors import HelixError, InvalidInputError
+from helix_dbos.errors import HelixError, InvalidInputError, RunSupersededError
 from helix_dbos.messages import OUTPUT, ToolCall
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.calls.checks import check_and_run, without_tool
 from helix_dbos.runtime.calls.executor import Finished, Result, Stored, ToolExecutor, Waiting
 from helix_dbos.runtime.calls.open_call import OpenCall
-from helix_dbos.runtime.calls.recorder import Recorder
+from helix_dbos.runtime.calls.recorder import Recorder, stage_held_results
 from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.runtime.run.stages import CallInfo
 from helix_dbos.runtime.tasks import cancel_all
 from helix_dbos.session import outcomes
 from helix_dbos.session.model import Question
 from helix_dbos.session.planners.steps import parallel_groups
-from helix_dbos.session.planners.writes import folded_state
+from helix_dbos.session.planners.writes import GroupStates
 from helix_dbos.tools import Tool
 
 _CANCEL_GRACE_SECONDS = 0.25
@@ -31,6 +32,7 @@ class Dispatcher:
         self._scope = scope
         self._tools = toolbox.by_name
         self._executors = executors
+        self._at_once = scope.settings.max_parallel_calls
         self._failures: list[HelixError | RunFailure] = []
 
     def ready_to_start(self, calls: Sequence[ToolCall]) -> list[str]:
@@ -38,7 +40,7 @@ class Dispatcher:
         return [
             call.tool_call_id
             for group in parallel_groups(calls, self._tools)[:1]
-            for call in group
+            for call in group[: self._at_once]
             if (tool := self._tools.get(call.tool_name)) and self._executor_of(tool).starts_with_reply
             if tool.requires_approval is False and call.problem is None
         ]
@@ -51,41 +53,67 @@ class Dispatcher:
         scope, session, already_marked = self._scope, self._scope.session, set(marked)
         calls = session.open_calls()
         recorder = Recorder(scope, sum(session.result_of(call) is None for call in calls))
+        states = GroupStates(session)
+        finished = any(map(self._finishes_run, calls))
         try:
             for number, group in enumerate(parallel_groups(calls, self._tools)):
-                state = folded_state(session, before_group=number)
+                state = states.before(number)
                 due = (CallInfo(call, self._tools.get(call.tool_name), state) for call in group)
-                questions = await self._run_together(
-                    [
-                        OpenCall(
-                            scope, recorder, info, number, marked=info.call.tool_call_id in already_marked
-                        )
-                        for info in due
-                        if session.result_of(info.call) is None
-                    ]
+                waiting = deque(
+                    OpenCall(scope, recorder, info, number, marked=info.call.tool_call_id in already_marked)
+                    for info in due
+                    if session.result_of(info.call) is None
                 )
+                to_run = [call.call for call in waiting]
+                questions = await self._take_turns(waiting, self._skip if finished else self._run)
                 if self._failures:
                     raise self._failures[0]
+                if waiting:
+                    await stage_held_results(scope)
+                    raise RunSupersededError("This process is closing, so another will run the other calls.")
                 if questions:
                     return questions
+                states.add(to_run)
+                finished = finished or any(map(self._finishes_run, to_run))
             return []
         finally:
             recorder.close()
 
-    async def _run_together(self, calls: list[OpenCall]) -> list[Question]:
-        if not calls:
-            return []
-        results = (staged.result for staged in self._scope.session.staged.values())
-        finished = any(result and result.metadata.get(OUTPUT) for result in results)
-        tasks = [asyncio.create_task(self._skip(call) if finished else self._run(call)) for call in calls]
-        gathered = asyncio.gather(*tasks)
+    def _finishes_run(self, call: ToolCall) -> bool:
+        result = self._scope.session.result_of(call)
+        return bool(result and result.metadata.get(OUTPUT))
+
+    async def _take_turns(
+        self, waiting: deque[OpenCall], run: Callable[[OpenCall], Coroutine[Any, Any, list[Question]]]
+    ) -> list[Question]:
+        """Run calls in order, a bounded number at once. Those left in `waiting` have not begun.
+
+        No call gets a later turn once the run is to fail, or the process to close.
+        """
+        running: set[asyncio.Task[list[Question]]] = set()
+        ended: asyncio.Queue[asyncio.Task[list[Question]]] = asyncio.Queue()
+        begun = []
+
+        def begin_next() -> None:
+            task = asyncio.create_task(run(waiting.popleft()))
+            task.add_done_callback(ended.put_nowait)
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # Not logged as lost.
+            running.add(task)
+            begun.append(task)
+
         try:
-            # Shielded, so that a tool which ignores its cancellation cannot hold a stop up.
-            return [question for asked in await asyncio.shield(gathered) for question in asked]
+            for _ in range(min(self._at_once, len(waiting))):
+                begin_next()
+            while running:
+                running.remove(task := await ended.get())
+                task.result()
+                if waiting and not self._failures and not self._scope.winding_down.is_set():
+                    begin_next()
         except BaseException:
-            gathered.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await cancel_all(tasks, grace=_CANCEL_GRACE_SECONDS)
+            # The wait is bounded, so that a tool which ignores its cancellation cannot hold a stop up.
+            await cancel_all(running, grace=_CANCEL_GRACE_SECONDS)
             raise
+        return [question for task in begun for question in task.result()]
 
     async def _skip(self, call: OpenCall) -> list[Question]:
         outcome = outcomes.not_executed(call.call, "another call had already finished the run")

@@ -1,5 +1,6 @@
 """What the open step's calls wrote to the state, and commits that change the state beneath them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -29,17 +30,45 @@ def folded_state(
     for group, writes in _writes_by_group(session, session.open_calls()):
         if before_group is not None and group >= before_group:
             break
-        patches = list(writes.values())
-        try:
-            state = fold(state, patches, [] if conflicts is None else conflicts)
-        except (LookupError, TypeError) as error:
-            message = (
-                "A tool's stored write no longer fits the state. Send a new message to go on without it."
-            )
-            raise CorruptRowError(message) from error
-        # Each write was valid when it was made, but may not be beside another, or after a deploy.
-        if session.shape is not None and (len(patches) > 1 or session.inherited_writes):
-            state = normalize(session.shape, state)
+        state = _with_writes(session, state, list(writes.values()), conflicts)
+    return state
+
+
+class GroupStates:
+    """What `folded_state` gives before each group in turn, without folding the earlier groups again."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._state = session.state
+        self._writers: defaultdict[int, list[ToolCall]] = defaultdict(list)
+        self._positions = {call.tool_call_id: at for at, call in enumerate(session.open_calls())}
+        self.add(session.open_calls())
+
+    def add(self, calls: Sequence[ToolCall]) -> None:
+        """Take in the writes that these calls have staged."""
+        for call in calls:
+            if (staged := self._session.staged.get(call.tool_call_id)) and staged.writes:
+                self._writers[staged.group].append(call)
+
+    def before(self, group: int) -> JsonObject:
+        """Ask for each group, in order."""
+        calls = sorted(self._writers.pop(group - 1, ()), key=lambda call: self._positions[call.tool_call_id])
+        if patches := [self._session.staged[call.tool_call_id].writes for call in calls]:
+            self._state = _with_writes(self._session, self._state, patches, None)
+        return self._state
+
+
+def _with_writes(
+    session: Session, state: JsonObject, patches: Sequence[Patch], conflicts: list[str] | None
+) -> JsonObject:
+    try:
+        state = fold(state, patches, [] if conflicts is None else conflicts)
+    except (LookupError, TypeError) as error:
+        message = "A tool's stored write no longer fits the state. Send a new message to go on without it."
+        raise CorruptRowError(message) from error
+    # Each write was valid when it was made, but may not be beside another, or after a deploy.
+    if session.shape is not None and (len(patches) > 1 or session.inherited_writes):
+        state = normalize(session.shape, state)
     return state
 
 

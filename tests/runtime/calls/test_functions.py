@@ -84,9 +84,8 @@ async def test_writes_that_are_only_invalid_together_fail_the_run_and_not_the_se
 
 async def test_sync_tools_run_on_threads_of_their_own(serve):
     together = threading.Barrier(40, timeout=30)
-    helix = await serve(
-        agent := agent_calling(*["meet"] * 40, tools=[tool(lambda: together.wait(), name="meet")])
-    )
+    agent = agent_calling(*["meet"] * 40, tools=[tool(lambda: together.wait(), name="meet")])
+    helix = await serve(agent, max_parallel_calls=40)
     await helix.run(agent, "go", session_id="s")
     assert sorted(row.tool_result.result for row in await tool_rows(helix, "s")) == list(range(40))
 
