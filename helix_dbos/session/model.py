@@ -183,6 +183,8 @@ class Session:
     state: JsonObject = field(default_factory=dict)
     state_lag: int = 0
     """Bytes of changes that the stored state row does not hold yet."""
+    state_size: int = 0
+    """The state's bytes when this process last encoded it. It has since grown by at most `state_lag`."""
     state_checked: bool = False
     """Whether this process has brought the state up to its agent's `state_type`."""
     shape: Shape | None = None

@@ -37,6 +37,7 @@ def encode_commit(
         needs_exact_state=any(effect.needs_exact_state for effect in commit.effects),
         state_check=SizeCheck("The state", commit.operation, session.id, changed_keys(commit.changes)),
         state_lag=session.state_lag,
+        state_size=session.state_size,
     )
     effects = sorted([*_upkeep(session, commit, encoding), *commit.effects], key=attrgetter("phase"))
     header: JsonObject = {**_commit_header(session, commit, batch), "effects": []}
@@ -47,7 +48,7 @@ def encode_commit(
 
     def applied(key: int, attempt: str) -> None:
         session.key, session.version, session.checkpoint_id = key, session.version + 1, attempt
-        session.state_lag = encoding.state_lag
+        session.state_lag, session.state_size = encoding.state_lag, encoding.state_size
         session.size += len(encoding.messages) + len(encoding.changes)
         batch.apply(session)
         for effect in effects:

@@ -37,6 +37,7 @@ class Encoding:
     needs_exact_state: bool
     state_check: SizeCheck
     state_lag: int
+    state_size: int
     added: list[Message] = field(default_factory=list)
     messages: bytes = b""
     changes: bytes = b""

@@ -21,21 +21,28 @@ class SaveState(Effect):
     changes: Patch
 
     def encode(self, encoding: Encoding) -> Json:
-        check = encoding.state_check
-        state = check.jsonb(self.state, encoding.limits.max_state_bytes if self.changes else None)
+        check, limit = encoding.state_check, encoding.limits.max_state_bytes if self.changes else None
         encoding.changes = check.jsonb(self.changes, None) if self.changes else b""
         encoding.state_lag += len(encoding.changes)
-        # Rewriting only when the changes have caught up with half the state keeps a run's writes linear.
-        may_lag = _INLINE_STATE_BYTES < len(state) < ALWAYS_FITS_BYTES and 2 * encoding.state_lag <= len(
-            state
-        )
-        if may_lag and not encoding.needs_exact_state:
+        at_most = encoding.state_size + encoding.state_lag
+        if _may_lag(encoding) and at_most <= min(limit or ALWAYS_FITS_BYTES, ALWAYS_FITS_BYTES):
+            return None  # It is known to fit, without being encoded.
+        state = check.jsonb(self.state, limit)
+        encoding.state_size = len(state)
+        if _may_lag(encoding):
             return None
         encoding.state, encoding.state_lag = state, 0
         return {}
 
     def apply(self, session: Session) -> None:
         session.state = self.state
+
+
+def _may_lag(encoding: Encoding) -> bool:
+    """Rewriting the row only when the changes have caught up with half the state keeps a run's writes linear."""
+    size = encoding.state_size
+    small_part = 2 * encoding.state_lag <= size
+    return _INLINE_STATE_BYTES < size < ALWAYS_FITS_BYTES and small_part and not encoding.needs_exact_state
 
 
 @dataclass(frozen=True)
