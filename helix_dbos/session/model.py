@@ -17,6 +17,7 @@ from helix_dbos.session.window import Window
 from helix_dbos.values.json import JsonObject, dumps
 from helix_dbos.values.patches import Patch
 from helix_dbos.values.shapes import Shape
+from helix_dbos.values.spares import Spares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +190,7 @@ class Session:
     """Whether this process has brought the state up to its agent's `state_type`."""
     shape: Shape | None = None
     """That type, where the agent is known. Folded writes are checked against it."""
+    spares: Spares = field(default_factory=Spares)
     inherited_writes: bool = False
     """Whether it was loaded with staged writes, which an earlier deploy may have made."""
     staged: dict[str, StagedCall] = field(default_factory=dict)

@@ -65,17 +65,25 @@ def to_json_value(
     *,
     by_alias: bool | None = None,
     shown: bool = False,
+    exclude: set[str] | None = None,
 ) -> Json:
     """Return a deep copy of `value` made of JSON values, converting as pydantic does.
 
     `what` names the value in the `InvalidInputError` raised for a part that has no JSON form.
     With an `adapter`, the JSON is meant to be read back as that type. A value that is only `shown`, and never
-    read back, also goes through the serializers that are for JSON alone.
+    read back, also goes through the serializers that are for JSON alone. The fields in `exclude` are left out.
     """
     if type(value) is str and adapter is None:
         return clean_text(value)
     typed = adapter is not None
-    dump = partial((adapter or _ANY).dump_python, value, by_alias=by_alias, round_trip=typed, warnings=False)
+    dump = partial(
+        (adapter or _ANY).dump_python,
+        value,
+        by_alias=by_alias,
+        round_trip=typed,
+        warnings=False,
+        exclude=exclude,
+    )
     try:
         # Python mode first: JSON mode would drain an open file or a generator, and turn NaN into null.
         plain = dump(mode="python")

@@ -52,6 +52,11 @@ class Shape:
             schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
         return schema
 
+    @property
+    def core_schema(self) -> Any:
+        """What pydantic validates it by. A JSON Schema has only the schema that takes anything."""
+        return self._adapter.core_schema if self._adapter else {"type": "any"}
+
     def check_declaration(self) -> None:
         """Refuse a type without a JSON Schema, or a schema that is none, now and not at its first use."""
         from jsonschema import Draft202012Validator, SchemaError, validators
@@ -92,9 +97,9 @@ class Shape:
         """The inverse of `load`. `name` is the root of the path that an error gives."""
         return to_json_value(value, name, self._adapter, by_alias=True)
 
-    def store(self, value: object, name: str) -> Json:
+    def store(self, value: object, name: str, *, exclude: set[str] | None = None) -> Json:
         """Convert a value to JSON under its field names. Aliases may differ between reading and writing."""
-        return to_json_value(value, name, self._adapter, by_alias=False)
+        return to_json_value(value, name, self._adapter, by_alias=False, exclude=exclude)
 
     def restore(self, value: Json, *, aliases: bool = False, extra: Literal["ignore"] | None = None) -> Any:
         """The inverse of `store`. With `aliases`, a field may also be given as the schema has it."""

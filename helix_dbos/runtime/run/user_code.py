@@ -72,6 +72,6 @@ def context_of(
         user_id=session.user_id,
         context=MappingProxyType(_CopiedOnRead(session.context)),
         deps=deps,
-        _draft=StateDraft(shape, state),
+        _draft=StateDraft(shape, state, session.spares),
         **fields,
     )

@@ -246,5 +246,6 @@ class Runner:
         self._span.end()
         if self._scope is not None:
             self._scope.journal.close()
+            self._scope.session.spares.clear()
             self._replica.feed.leave(self.lease.run_id, self._scope.session.head, result)
         self._on_gone(self, self._scope.session if self._scope and result else None)

@@ -68,7 +68,7 @@ def _with_writes(
         raise CorruptRowError(message) from error
     # Each write was valid when it was made, but may not be beside another, or after a deploy.
     if session.shape is not None and (len(patches) > 1 or session.inherited_writes):
-        state = normalize(session.shape, state)
+        state = normalize(session.shape, state, session.spares)
     return state
 
 
