@@ -7,7 +7,18 @@ from functools import partial
 
 from benchmarks.peers import FLOOR, OURS, PEERS
 from benchmarks.results import Results
-from benchmarks.sections import LARGE, PLACES, RUN_MARKS, SMALL, STATE_KILOBYTES, STREAMS, TRANSACTION_SECONDS
+from benchmarks.sections import (
+    CALLS,
+    LARGE,
+    ORDERS,
+    PLACES,
+    RUN_MARKS,
+    SMALL,
+    STATE_KILOBYTES,
+    STREAMS,
+    TRANSACTION_SECONDS,
+)
+from benchmarks.states import STATE_TYPES
 from benchmarks.targets import SCALE_CALLS, TARGETS, cpu_at_scale
 
 Columns = Mapping[str, str]
@@ -29,6 +40,17 @@ _STREAMING = {
     "postgres_ms": "Postgres CPU per token, ms",
 }
 _BUSY = {"cpu_percent": "Python, % of a core", "postgres_percent": "Postgres, % of a core"}
+_STATE_TYPES = {kind: title for kind, (title, _) in STATE_TYPES.items()}
+_FIELDS = {
+    "small.cpu_ms": "Beside 1 KB, ms",
+    "large.cpu_ms": "Beside 1 MB, ms",
+    "large.first_ms": "A run's first step beside 1 MB, ms",
+}
+_CALLS = {
+    f"calls{calls}.{side}": f"{calls:,} calls: {_TIMES[side]}"
+    for side in ("cpu_ms", "postgres_ms")
+    for calls in CALLS
+}
 _MARKED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
 
 
@@ -119,6 +141,14 @@ def _idle(results: Results) -> str:
     return _table(["", *columns.values()], rows)
 
 
+def _by_subject(section: str, titles: Mapping[str, str], columns: Columns, results: Results) -> str:
+    rows = [
+        [title, *(results.median(section, subject, figure) for figure in columns)]
+        for subject, title in titles.items()
+    ]
+    return _table(["", *columns.values()], rows)
+
+
 def _machine(results: Results) -> str:
     """What the sections ran on. They can be run apart, so there may be more than one answer."""
     facts = [fact for section in results.sections.values() for fact in section["machine"].items()]
@@ -165,6 +195,9 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
     "idle": _idle,
     "scale": _scale,
     "state": _state,
+    "fields": partial(_by_subject, "fields", _STATE_TYPES, _FIELDS),
+    "call_memory": partial(_by_subject, "call_memory", _STATE_TYPES, {"peak_mb": "Peak memory, MB"}),
+    "call_cpu": partial(_by_subject, "call_cpu", {order: order.title() for order in ORDERS}, _CALLS),
     "turns": partial(_by_peer, "turns", _places("Turn") | {"added_mb": "Memory added, MB"}),
     "memory": partial(_by_peer, "memory", {f"at{mark}.mb": f"{mark:,} runs, MB" for mark in RUN_MARKS}),
     "machine": _machine,

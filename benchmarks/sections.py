@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.meter import Figures
 from benchmarks.peers import FASTEST, FLOOR, OURS, PEERS, RIVALS
+from benchmarks.states import RECORDS, STATE_TYPES
 from benchmarks.trial import run_trial
 from helix_dbos.testing.databases import temporary_database
 
@@ -16,6 +17,8 @@ Trials = Iterator[tuple[str, Figures]]
 
 SMALL, LARGE = 100, 100_000
 STATE_KILOBYTES = [1, 100, 1000]
+CALLS = [200, 2000]
+ORDERS = ("parallel", "sequential")
 STREAMS = [50, 100, 200]
 PLACES = [10, 400, 1000]
 RUN_MARKS = [5000, 10_000, 15_000, 20_000]
@@ -90,6 +93,23 @@ def _idle(lab: Lab) -> Trials:
     yield IDLE_READERS, lab.trial("idle:readers", count=1000, seconds=10)
 
 
+def _fields(lab: Lab) -> Trials:
+    for _ in range(lab.few_rounds):
+        for kind in STATE_TYPES:
+            yield kind, lab.trial("states:small_change", kind=kind, records=RECORDS, steps=60)
+
+
+def _readers(lab: Lab) -> Trials:
+    for kind in STATE_TYPES:
+        yield kind, lab.trial("states:many_readers", kind=kind, records=RECORDS, calls=CALLS[0])
+
+
+def _writers(lab: Lab) -> Trials:
+    for _ in range(lab.few_rounds):
+        for order in ORDERS:
+            yield order, lab.trial("states:many_writers", sequential=order == "sequential", counts=CALLS)
+
+
 SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "serial": lambda lab: lab.compare("workloads:serial", list(PEERS), 3 * lab.rounds, steps=100, turns=100),
     "concurrent": lambda lab: lab.compare(
@@ -113,6 +133,9 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "state": lambda lab: lab.repeat(
         "growth:large_states", lab.few_rounds, kilobytes=STATE_KILOBYTES, steps=30
     ),
+    "fields": _fields,
+    "call_memory": _readers,
+    "call_cpu": _writers,
     "turns": lambda lab: lab.repeat("growth:long_session", lab.few_rounds, places=PLACES),
     "memory": lambda lab: lab.repeat("growth:many_runs", 1, marks=RUN_MARKS),
 }

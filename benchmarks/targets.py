@@ -1,12 +1,13 @@
 """What helix-dbos aims at, and whether the results reach it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from benchmarks.peers import FASTEST, FLOOR, OURS, RIVALS
 from benchmarks.results import Results
-from benchmarks.sections import IDLE_READERS, LARGE, RUN_MARKS, SMALL, STREAMS
+from benchmarks.sections import CALLS, IDLE_READERS, LARGE, ORDERS, RUN_MARKS, SMALL, STREAMS
+from benchmarks.states import STATE_TYPES
 
 Reading = Callable[[Results], float]
 
@@ -52,6 +53,14 @@ def _idle(subject: str, *figures: str) -> Reading:
 def _idle_growth(results: Results) -> float:
     few, many = (_idle(subject, "cpu_percent", "postgres_percent") for subject in ("2 agents", "400 agents"))
     return many(results) / few(results)
+
+
+def _worst(section: str, subjects: Iterable[str], figure: str, base: str | None = None) -> Reading:
+    """The highest of these subjects' figures, each over its own `base` if there is one."""
+    return lambda r: max(
+        r.median(section, subject, figure) / (r.median(section, subject, base) if base else 1)
+        for subject in subjects
+    )
 
 
 SCALE_CALLS = {
@@ -165,6 +174,24 @@ TARGETS = [
         3.7,
     ),
     Target("Postgres CPU for them, in % of a core", _idle(IDLE_READERS, "postgres_percent"), "at most", 2.6),
+    Target(
+        "CPU of a step beside a 1 MB field, over beside 1 KB, for the worst state type",
+        _worst("fields", STATE_TYPES, "large.cpu_ms", "small.cpu_ms"),
+        "at most",
+        10,
+    ),
+    Target(
+        f"Peak MB when {CALLS[0]} calls read a 1 MB state, for the worst state type",
+        _worst("call_memory", STATE_TYPES, "peak_mb"),
+        "under",
+        300,
+    ),
+    Target(
+        f"CPU of {CALLS[1]:,} calls that write the state, over that of {CALLS[0]}",
+        _worst("call_cpu", ORDERS, f"calls{CALLS[1]}.cpu_ms", f"calls{CALLS[0]}.cpu_ms"),
+        "at most",
+        12,
+    ),
     Target("Turn 1,000, over turn 10", _within("turns", "at1000.wall_ms", "at10.wall_ms"), "at most", 1.5),
     Target(
         f"Memory after {RUN_MARKS[-1]:,} runs, over after {RUN_MARKS[0]:,}",

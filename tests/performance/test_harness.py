@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import growth, report, stopping, streaming, workloads
+from benchmarks import growth, report, states, stopping, streaming, workloads
 from benchmarks.__main__ import CHART, PAGE, PUBLISHED
 from benchmarks.chart import chart
 from benchmarks.peers import FASTEST, OURS
@@ -49,6 +49,25 @@ async def test_stops_are_timed_in_a_model_and_in_a_tool(helix_database_url):
 async def test_a_large_state_is_not_stored_again_by_each_step(helix_database_url):
     figures = await growth.large_states(helix_database_url, kilobytes=[200], steps=20)
     assert 0 < figures["kb200.stored_bytes"] < 200_000 / 2
+
+
+@pytest.mark.parametrize("kind", states.STATE_TYPES)
+async def test_a_small_change_is_measured_beside_each_type_of_field(helix_database_url, kind):
+    figures = await states.small_change(helix_database_url, kind=kind, records=100, steps=3)
+    assert figures.keys() == {f"{size}.{ms}" for size in ("small", "large") for ms in ("first_ms", "cpu_ms")}
+    assert min(figures.values()) > 0
+
+
+@on_linux
+async def test_the_memory_of_many_readers_is_measured(helix_database_url):
+    assert (await states.many_readers(helix_database_url, kind="models", records=100, calls=3))["peak_mb"] > 0
+
+
+@on_linux
+@pytest.mark.parametrize("sequential", [False, True])
+async def test_the_cpu_of_many_writers_is_measured(helix_database_url, sequential):
+    figures = await states.many_writers(helix_database_url, sequential=sequential, counts=[2, 5])
+    assert min(figures["calls2.cpu_ms"], figures["calls5.cpu_ms"]) > 0
 
 
 @on_linux
