@@ -226,7 +226,7 @@ class Database:
             while was_closed_while_idle(connection):
                 await connection.close()
                 await self._pool.putconn(connection)
-                connection = await self._pool.getconn()
+                connection = await self._wait_for_one()
         except psycopg.Error as error:
             raise DriverFailure("unsent", error, self.login.refusal) from error
         finally:
@@ -234,11 +234,19 @@ class Database:
         return connection
 
     async def _wait_for_one(self) -> psycopg.AsyncConnection[Row]:
-        asked_at = time.monotonic()
+        task = asyncio.current_task()
+        assert task is not None
+        asked_at, cancellations = time.monotonic(), task.cancelling()
         try:
-            return await self._pool.getconn()
+            connection = await self._pool.getconn()
         finally:
             metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "store"})
+        # On Python 3.11, the pool swallows a cancellation that comes at the same moment as a connection.
+        if task.cancelling() > cancellations:
+            await self._pool.putconn(connection)
+            await asyncio.sleep(0)  # An anyio scope catches only its own cancellation, and repeats that here.
+            raise asyncio.CancelledError
+        return connection
 
     async def _give_back(self, connection: psycopg.AsyncConnection[Row]) -> None:
         idle = connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE

@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import time
 
 import pytest
+from dbos import DBOS
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
-from helix_dbos import Helix, ToolContext, migrate, tool
+from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
+from helix_dbos.store.database import Database
 from helix_dbos.store.location import sqlalchemy_url_of
+from helix_dbos.store.login import Login
 from tests.support.agents import agent_calling, tool_rows
 from tests.support.deployments import results
 from tests.support.operating import column, count, echo, sql, takeovers, tool_results
@@ -34,10 +38,17 @@ def shop(url):
     return Helix(url, agents=agents, failover_after=3)
 
 
-async def test_two_replicas_work_under_a_connection_limit_of_ten(make_role, url, replicas, web):
+@pytest.fixture
+def limited_role(make_role, url):
+    """The name and the URL of a role that may have ten connections. Ask for it before the database."""
     role, limited = make_role(url)
     migrate(url, grant=role)
     sql(url, f"ALTER ROLE {role} CONNECTION LIMIT 10")
+    return role, limited
+
+
+async def test_two_replicas_work_under_a_connection_limit_of_ten(limited_role, url, replicas, web):
+    role, limited = limited_role
     for _ in range(2):
         await replicas.start(shop, limited)
     slow = await web.start("waiter", "go")
@@ -51,6 +62,38 @@ async def test_two_replicas_work_under_a_connection_limit_of_ten(make_role, url,
     assert (await tool_results(web, slow.session_id), await takeovers(web, slow)) == (["waited"], 0)
     assert set(column(url, "SELECT claims FROM helix.agent_runs")) == {1}
     assert count(url, "helix.agent_messages WHERE body::text LIKE '%paid%'") == 150
+
+
+async def test_dbos_gets_by_on_one_connection_however_slowly_it_launches(limited_role, url, monkeypatch):
+    def slowly(launch=DBOS.launch):
+        launch()
+        time.sleep(0.5)
+
+    monkeypatch.setattr(DBOS, "launch", slowly)
+    async with Helix(limited_role[1], agents=[echo(queue=QueueLimits(per_tenant=2))]) as helix:
+        assert (await helix.run("echo", "hi", session_id="s")).text == "echo hi"
+        await helix.delete("s")
+    assert count(url, "helix.agent_sessions") == 0
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_wait_for_a_connection_can_be_cancelled_just_as_one_comes_free(url, turns):
+    async def ask_for_ever():
+        await db.execute("SELECT", {})
+        await asyncio.Event().wait()
+
+    db = Database(Login(url), "helix", size=1)
+    await db.open()
+    holding = asyncio.create_task(db.execute("SELECT pg_sleep(0.05)", {}))
+    waiting = asyncio.create_task(ask_for_ever())
+    while not holding.done():
+        await asyncio.sleep(0)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    waiting.cancel()
+    await eventually(waiting.cancelled)
+    assert len(await db.execute("SELECT 1 AS one", {})) == 1
+    await db.close()
 
 
 class Hog:

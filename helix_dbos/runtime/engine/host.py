@@ -90,20 +90,22 @@ def _launch(settings: Settings) -> None:
             log_level="ERROR",
         )
         _process.ours = DBOS(config=config)
-        DBOS.listen_queues([])
-        DBOS.launch()
-        _silence(_process.ours)
+        _launch_silently(_process.ours)
     except Exception as error:
         _destroy()
         raise SetupError(f"DBOS could not be launched: {describe(error)}") from error
 
 
-def _silence(ours: DBOS) -> None:
-    """Stop DBOS's polls for queues, schedules, delays and timeouts, which make fifteen statements a second.
+def _launch_silently(ours: DBOS) -> None:
+    """Do without DBOS's polls for queues, schedules, delays and timeouts, which make fifteen statements a second.
 
     Our workflows have none of the last three, and `poll` serves a queue for as long as it has runs.
     """
-    for stop in (*ours.background_thread_stop_events, ours._background_jobs_stop_event):
+    # These jobs must never begin: they hold one connection and wait for another, and the pool may have only one.
+    ours._background_jobs_stop_event.set()
+    DBOS.listen_queues([])
+    DBOS.launch()
+    for stop in ours.background_thread_stop_events:
         stop.set()
 
 
