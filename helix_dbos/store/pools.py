@@ -19,6 +19,8 @@ class PoolSizes:
     flusher: int
     """With none of its own, it shares the store's."""
     idle_seconds: float
+    set_by: str = "pool_size"
+    """What to raise for larger ones."""
 
     @staticmethod
     def of(pool_size: int, connection_limit: int | None) -> "PoolSizes":
@@ -28,7 +30,8 @@ class PoolSizes:
                 store=pool_size, tools=pool_size, dbos=max(pool_size // 2, 2), flusher=1, idle_seconds=10
             )
         quarter = min(max(connection_limit // 4, 2), pool_size)
-        return PoolSizes(store=quarter, tools=quarter, dbos=1, flusher=0, idle_seconds=1)
+        set_by = "pool_size" if quarter == pool_size else "the CONNECTION LIMIT of its role or database"
+        return PoolSizes(store=quarter, tools=quarter, dbos=1, flusher=0, idle_seconds=1, set_by=set_by)
 
 
 class IdleConnections:

@@ -66,7 +66,6 @@ async def send(db: Database, write: Write, through: Queryable | None = None) -> 
             answer = await _attempt(through, write, attempt)
     except DriverFailure as failure:
         if failure.kind != "lost":
-            write.blocked = failure.locked
             write.refusals += failure.kind == "contended" and not failure.locked
             raise _definite(write, failure) from failure.cause
         write.unsettled = (attempt, failure.cause)
@@ -106,7 +105,12 @@ async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"
     size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
     if size > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
-    [row] = await db.execute(write.statement, parameters)
+    try:
+        [row] = await db.execute(write.statement, parameters)
+    except DriverFailure as failure:
+        write.blocked = failure.locked
+        raise
+    write.blocked = False
     return str(row.answer)
 
 

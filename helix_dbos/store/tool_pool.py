@@ -17,6 +17,7 @@ from helix_dbos.errors import SetupError
 from helix_dbos.store.database import Database, DriverFailure, connection_options
 from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.store.pools import IdleConnections, PoolSizes
+from helix_dbos.store.refusals import NO_ROOM, refusal_of
 from helix_dbos.store.tool_transaction import ToolTransaction
 
 _WARN_SECONDS = 1
@@ -31,7 +32,8 @@ class PoolExhausted(Exception):
 class ToolPool:
     """The app's session factory, or else a pool apart from the store's, so that tools cannot hold commits up.
 
-    The calls of one session get at most half as many connections as our own pool has.
+    The calls of one session get at most half as many connections as our own pool has. Those of one user wait in a
+    line of their own first, so that however many they are, only a poolful is ever ahead of another user's.
     """
 
     def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, sizes: PoolSizes) -> None:
@@ -41,9 +43,10 @@ class ToolPool:
         self._idle = None
         if self._engine is not None:
             self._idle = IdleConnections(self._engine.sync_engine, keep=0, seconds=sizes.idle_seconds)
-        self._turns = [] if factory else [asyncio.Semaphore(sizes.tools)]
-        self._share = max(sizes.tools // 2, 1)
-        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._sizes = sizes
+        self._everyone = asyncio.Semaphore(sizes.tools)
+        self._sessions: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._users: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
         self._freed_at = self._warned_at = 0.0
 
     def give_up_idle(self) -> None:
@@ -56,7 +59,7 @@ class ToolPool:
 
     @asynccontextmanager
     async def transaction(
-        self, session_id: str, tag: str, *, repeated: bool, patience: float
+        self, session_id: str, user_id: str | None, tag: str, *, repeated: bool, patience: float
     ) -> AsyncIterator[ToolTransaction]:
         """Open a transaction. Whatever it has not committed by the end is rolled back.
 
@@ -64,9 +67,8 @@ class ToolPool:
         for `patience` seconds.
         """
         asked_at = time.monotonic()
-        share = self._shares.setdefault(session_id, asyncio.Semaphore(self._share))
         async with AsyncExitStack() as stack:
-            for turn in (share, *self._turns):
+            for turn in self._turns(session_id, user_id):
                 await self._take(turn, asked_at, patience)
                 stack.callback(turn.release)
             transaction = await self._begin(tag, repeated, asked_at, patience)
@@ -74,6 +76,13 @@ class ToolPool:
             stack.push_async_callback(transaction.close)
             metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "tools"})
             yield transaction
+
+    def _turns(self, session_id: str, user_id: str | None) -> list[asyncio.Semaphore]:
+        size = self._sizes.tools
+        session = self._sessions.setdefault(session_id, asyncio.Semaphore(max(size // 2, 1)))
+        if self._engine is None:  # The size of the app's pool is not known.
+            return [session]
+        return [session, self._users.setdefault(user_id, asyncio.Semaphore(size)), self._everyone]
 
     def _note_freed(self) -> None:
         self._freed_at = time.monotonic()
@@ -85,16 +94,15 @@ class ToolPool:
         taking = asyncio.ensure_future(turn.acquire())  # Apart, so that it keeps its place in the line.
         try:
             while not (await asyncio.wait([taking], timeout=min(patience / 4, _WARN_SECONDS)))[0]:
-                self._check_moving(asked_at, patience)
+                self._check_moving(asked_at, patience, self._sizes.set_by)
         except BaseException:
             if not taking.cancel():
                 turn.release()
             raise
 
-    def _check_moving(self, asked_at: float, patience: float) -> None:
+    def _check_moving(self, asked_at: float, patience: float, remedy: str) -> None:
         now = time.monotonic()
         stalled = now - max(asked_at, self._freed_at)
-        remedy = "pool_size" if self._engine else "the size of session_factory's pool"
         if stalled > min(patience / 2, _WARN_SECONDS) and now > self._warned_at + 10:
             self._warned_at = now
             logger.warning(
@@ -117,9 +125,11 @@ class ToolPool:
             except BaseException as error:
                 await transaction.close()
                 if isinstance(error, exc.TimeoutError):
-                    self._check_moving(asked_at, patience)
+                    self._check_moving(asked_at, patience, "the size of session_factory's pool")
                 elif not isinstance(error, exc.DBAPIError | OSError):
                     raise
+                elif refusal_of(error) is NO_ROOM:
+                    self._check_moving(asked_at, patience, "Postgres's CONNECTION LIMIT or max_connections")
                 elif (failure := DriverFailure.of(error)).kind == "rejected":
                     raise failure.as_error("open the tool's transaction") from error
             await asyncio.sleep(0.25)

@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 
+import psycopg
 import pytest
 from dbos import DBOS
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
+from helix_dbos.runtime.run import journal
+from helix_dbos.store import sending
 from helix_dbos.store.database import Database
 from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.store.login import Login
@@ -17,7 +20,7 @@ from tests.support.agents import agent_calling, tool_rows
 from tests.support.deployments import results
 from tests.support.operating import column, count, echo, sql, takeovers, tool_results
 from tests.support.replicas import ledger
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 
 def shop(url):
@@ -149,6 +152,71 @@ async def test_the_wait_for_a_full_pool_is_bounded_and_names_the_option(serve, u
     await helix.run("agent", "go", session_id="again")
     assert await tool_results(helix, "again") == ["ran"]
     await engine.dispose()
+
+
+@pytest.mark.parametrize(("limit", "hogs"), [(10, 2), (3, 0)])
+async def test_under_a_connection_limit_the_wait_is_bounded_and_names_that(limited_role, url, limit, hogs):
+    (role, limited), hog = limited_role, Hog(calls=1)
+    async with Helix(limited, agents=hog.agents, drain_timeout=0) as helix:
+        sql(url, f"ALTER ROLE {role} CONNECTION LIMIT {limit}")
+        for _ in range(hogs):
+            await helix.start("hog", "go")
+        await eventually(lambda: hog.inside == hogs)
+        await helix.run("agent", "go", session_id="s")
+        [row] = await tool_rows(helix, "s")
+    assert row.metadata["helixSynthetic"]["kind"] == "not_executed" and "CONNECTION LIMIT" in row.text
+
+
+async def test_users_take_turns_at_the_pool(serve):
+    order, go = [], asyncio.Event()
+
+    @tool(transactional=True)
+    async def pay(ctx: ToolContext) -> None:
+        order.append(ctx.user_id)
+        await go.wait()
+
+    async def ready() -> None:
+        waiting.append(True)
+
+    waiting = []
+    helix = await serve(agent_calling("pay", "ready", tools=[pay, ready]), pool_size=2)
+    runs = [await helix.start("agent", "go", user_id=user) for user in ["busy"] * 20 + ["other"]]
+    await eventually(lambda: len(waiting) == 21)
+    go.set()
+    await results(runs)
+    assert order.index("other") == 2
+
+
+@pytest.mark.parametrize("beside", [(), ("plain",)])
+async def test_the_calls_of_locked_sessions_give_their_connections_back(url, serve, monkeypatch, beside):
+    for module in (sending, journal):
+        monkeypatch.setattr(module, "LOCK_SECONDS", 0.2)
+    sql(url, "CREATE TABLE paid (session text)")
+    inside, go = [], asyncio.Event()
+
+    @tool(transactional=True)
+    async def pay(ctx: ToolContext) -> str:
+        await ctx.db.execute(text("INSERT INTO paid VALUES (:id)"), {"id": ctx.session_id})
+        inside.append(ctx.session_id)
+        await go.wait()
+        await asyncio.sleep(0.05)  # The other call's result is then first to meet the lock.
+        return "paid"
+
+    async def plain() -> None:
+        await go.wait()
+
+    helix = await serve(agent_calling("pay", *beside, tools=[pay, plain]), pool_size=2)
+    runs = [await helix.start("agent", "go") for _ in range(5)]
+    await eventually(
+        lambda: len(inside) == 2 and count(url, "helix.agent_sessions WHERE message_count = 2") == 5
+    )
+    with psycopg.connect(url) as holder:
+        holder.execute("SELECT FROM helix.agent_sessions FOR UPDATE")
+        go.set()
+        await asyncio.wait_for(helix.run("agent", "go", session_id="other"), PATIENCE)
+        assert column(url, "SELECT session FROM paid") == ["other"]
+    await results(runs)
+    assert sorted(column(url, "SELECT session FROM paid")) == sorted(["other", *(r.session_id for r in runs)])
 
 
 async def test_a_call_that_only_waited_for_a_connection_has_used_none_of_its_tries(url, web):

@@ -1,15 +1,20 @@
 """Running a tool whose own database writes commit together with its result."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from helix_dbos.errors import CommitNotAppliedError, StateSizeExceededError
 from helix_dbos.runtime.calls.executor import MAX_STARTS, Finished, Result, Stored, ToolExecutor
 from helix_dbos.runtime.calls.function import invoke
 from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.tasks import uninterrupted
 from helix_dbos.session import outcomes
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.store.tool_pool import PoolExhausted, ToolPool
-from helix_dbos.store.tool_transaction import was_rolled_back_by_chance
+from helix_dbos.store.tool_transaction import ToolTransaction, was_rolled_back_by_chance
 from helix_dbos.tools import FunctionTool, Tool
 
 _WAIT_SECONDS = 60
@@ -44,15 +49,7 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
 
     async def _try(self, call: OpenCall, tool: FunctionTool, arguments: Any) -> Result | None:
         """`None` if the database, and not the tool, kept the transaction from committing."""
-        session_id, tag, patience = (
-            call.scope.session.id,
-            call.secret("transaction"),
-            tool.timeout or _WAIT_SECONDS,
-        )
-        async with self._pool.transaction(
-            session_id, tag, repeated=call.earlier_starts > 0, patience=patience
-        ) as transaction:
-            await call.mark()
+        async with self._begun(call, tool) as transaction:
             outcome = await invoke(call, tool, arguments, transaction.session, transaction.finish_writes)
             if outcome.failed:
                 return None if was_rolled_back_by_chance(outcome.error) else Finished(outcome)
@@ -62,3 +59,23 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
                 return Finished(outcomes.too_large(call.call, refusal))
             except CommitNotAppliedError:
                 return None
+
+    @asynccontextmanager
+    async def _begun(self, call: OpenCall, tool: FunctionTool) -> AsyncIterator[ToolTransaction]:
+        """Open a transaction and mark the start. While a locked session holds the mark up, give the connection back."""
+        session, tag = call.scope.session, call.secret("transaction")
+        repeated, patience = call.earlier_starts > 0, tool.timeout or _WAIT_SECONDS
+        begin = partial(
+            self._pool.transaction, session.id, session.user_id, tag, repeated=repeated, patience=patience
+        )
+        async with AsyncExitStack() as held:
+            transaction = await held.enter_async_context(begin())
+            marking = asyncio.create_task(call.mark())
+            try:
+                while not (marking.done() or call.scope.journal.blocked):
+                    await asyncio.wait([marking], timeout=0.05)
+                if blocked := not marking.done():
+                    await held.aclose()
+            finally:
+                await uninterrupted(marking)
+            yield await held.enter_async_context(begin()) if blocked else transaction

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from helix_dbos.session.commits import Commit
 from helix_dbos.session.model import Progress, Session, StagedCall
 from helix_dbos.session.stream import Batch, NewChunk, number
 from helix_dbos.store.database import Database, Queryable
+from helix_dbos.store.locks import LOCK_SECONDS
 from helix_dbos.store.sending import Write, send, settle
 from helix_dbos.store.writes import encode_commit, encode_staging
 from helix_dbos.values.json import Json, JsonObject
@@ -44,6 +46,7 @@ class Journal:
         self._carried = 0  # How many will have, once the latest write has landed.
         self._lock = asyncio.Lock()
         self._writes: set[asyncio.Task[None]] = set()
+        self._sending: Write | None = None
         self._to_remember: JsonObject = {}
         self._closed = False
 
@@ -54,6 +57,11 @@ class Journal:
     @property
     def busy(self) -> bool:
         return bool(self._writes)
+
+    @property
+    def blocked(self) -> bool:
+        """Whether a write is waiting because another transaction has the session locked."""
+        return self._sending is not None and self._sending.blocked
 
     @property
     def buffering(self) -> bool:
@@ -153,13 +161,27 @@ class Journal:
     async def _write_in_turn(
         self, encode: Callable[[Sequence[NewChunk]], Write], through: Queryable | None
     ) -> None:
-        async with self._lock:
+        await (self._take_turn_unless_blocked() if through else self._lock.acquire())
+        try:
             if not self.open:
                 raise RunSupersededError(f"The run of session '{self.session.id}' has ended here.")
-            write = encode(self._buffer)
+            write = self._sending = encode(self._buffer)
             self._carried = self._written + len(self._buffer)
             await (self._send_once(write, through) if through else self._send(write))
             self._stored(write.batch, self._carried)
+        finally:
+            self._sending = None
+            self._lock.release()
+
+    async def _take_turn_unless_blocked(self) -> None:
+        """A tool's transaction holds a connection that other sessions need, so it does not wait out a lock."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOCK_SECONDS):
+                    await self._lock.acquire()
+                return
+            if self.blocked:
+                raise CommitNotAppliedError("Another transaction has the session locked.")
 
     async def _send(self, write: Write) -> None:
         """Wait out an outage or a lock, however long. Give up only if a database that answers keeps refusing."""
