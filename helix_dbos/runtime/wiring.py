@@ -126,7 +126,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(background.close, patience=FAREWELL_SECONDS)
 
         replica_id, recent = new_id(), RecentSessions()
-        heartbeat = Heartbeat(settings, replica_id, list(agents))
+        heartbeat = Heartbeat(settings, replica_id, list(agents), spare=db)
         flusher = Flusher(tokens_db, replica_id, lambda: heartbeat.beside_first_release)
         replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher)
         limits = {name: agent.queue for name, agent in catalog.agents.items() if agent.queue is not None}

@@ -79,6 +79,20 @@ async def test_dbos_gets_by_on_one_connection_however_slowly_it_launches(limited
     assert count(url, "helix.agent_sessions") == 0
 
 
+async def test_a_heartbeat_that_finds_no_room_to_connect_again_goes_on(limited_role, url):
+    role, limited = limited_role
+    async with Helix(limited, agents=[echo()]):
+        sql(url, f"ALTER ROLE {role} CONNECTION LIMIT 1")
+        beating = f"usename = '{role}' AND query LIKE '%first_release_alive%'"
+        assert column(url, f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {beating}")
+        beats = set()
+        await eventually(
+            lambda: (
+                beats.update(column(url, "SELECT alive_until FROM helix.agent_replicas")) or len(beats) > 2
+            )
+        )
+
+
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_wait_for_a_connection_can_be_cancelled_just_as_one_comes_free(url, turns):
     async def ask_for_ever():

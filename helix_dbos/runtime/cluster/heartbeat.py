@@ -15,12 +15,15 @@ from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import cancel_all, in_thread, logger
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
+from helix_dbos.store.refusals import NO_ROOM
 
 _BEATS_PER_LEASE = 8
 
 
 class Heartbeat:
-    def __init__(self, settings: Settings, replica: str, agents: Sequence[str]) -> None:
+    """`spare` is a pool on the app's event loop. It carries the beats while Postgres has no room for our connection."""
+
+    def __init__(self, settings: Settings, replica: str, agents: Sequence[str], spare: Database) -> None:
         self.witnessed: datetime | None = None
         """The database's time when it had last been answering for long enough that every live replica has beaten.
 
@@ -31,7 +34,7 @@ class Heartbeat:
         """The application version of this process's DBOS, which is known once that has launched."""
         self.beside_first_release = False
         """Whether a replica of the first release is alive."""
-        self._settings = settings
+        self._settings, self._spare = settings, spare
         self._lease = settings.failover_after
         self._replica, self._agents = replica, agents
         self._contact: tuple[datetime, datetime] | None = None
@@ -107,7 +110,7 @@ class Heartbeat:
             await asyncio.sleep(self._lease / _BEATS_PER_LEASE)
             await self._wait_for_the_loop()
             try:
-                await self.beat(db)
+                await self._beat_somehow(db)
             except Exception as error:  # If the beats stopped, this replica would lose all its runs.
                 if not failing:
                     logger.warning("This replica's heartbeat is failing. %s", error)
@@ -116,6 +119,17 @@ class Heartbeat:
                 if failing:
                     logger.warning("This replica's heartbeat is reaching the database again")
                 failing = False
+
+    async def _beat_somehow(self, db: Database) -> None:
+        try:
+            await self.beat(db)
+        except TransportError:
+            if db.login.refusal is not NO_ROOM:
+                raise
+            async with asyncio.timeout(db.timeout):
+                await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(self.beat(self._spare), self._loop)
+                )
 
     async def _wait_for_the_loop(self) -> None:
         """Let the lease lapse while the app's event loop is hung, since nothing here can move its runs on."""
