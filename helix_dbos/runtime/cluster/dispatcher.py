@@ -1,5 +1,6 @@
 """Giving workflows to the runs that have none, and attending to stops and deadlines."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 from helix_dbos.runtime.agents import LoadedAgent
@@ -50,6 +51,8 @@ class RunDispatcher:
         while self._worker.accepting:
             waiting, due = await dispatch.look(self._db)
             self._worker.runs_wait = waiting
+            if not waiting:
+                self._worker.users_waiting.clear()
             more = await self._fill_slots() if waiting else False
             self._worker.slots_awaited = waiting and (more or not self._worker.slots.free)
             more |= await self._attend_to_due() if due else False
@@ -59,8 +62,10 @@ class RunDispatcher:
 
     async def _fill_slots(self) -> bool:
         slots = self._worker.slots
-        room = min(slots.free, _BATCH)
-        taken = await self._for_slots.take(room, held=slots.by_user, share=slots.share)
+        room, held = min(slots.free, _BATCH), slots.by_user.copy()
+        taken = await self._for_slots.take(room, held=held, share=slots.share)
+        held += Counter(due.user_id for due in taken if due.user_id is not None)
+        self._worker.users_waiting = {user for user, runs in held.items() if runs >= slots.share}
         await self._start(taken)
         return 0 < room == len(taken)
 

@@ -240,6 +240,20 @@ async def test_one_users_hung_runs_leave_slots_for_others(url):
     assert (gate.most_inside, set(column(url, "SELECT epoch FROM helix.agent_sessions"))) == (14, {1})
 
 
+async def test_a_user_who_has_their_share_does_not_overtake_their_own_waiting_runs(url):
+    stuck, gate = Gate(), Gate("brief")
+    async with Helix(url, agents=[stuck.agent, gate.agent], max_concurrent_runs=8) as helix:
+        for _ in range(6):
+            await helix.start(stuck.agent, "go", user_id="busy")
+        runs = [await helix.start(gate.agent, "go", user_id="busy", session_id=f"s{n}") for n in range(3)]
+        await eventually(lambda: helix._service.reads.worker.users_waiting)
+        gate.open()
+        await runs[0].result()
+        await helix.run(gate.agent, "go", user_id="busy", session_id="s3")
+        stuck.open()
+    assert gate.entered == ["s0", "s1", "s2", "s3"]
+
+
 async def test_per_tenant_caps_one_user_across_workers(url, web):
     gate = Gate(queue=QueueLimits(concurrency=10, per_tenant=2))
     async with Helix(url, agents=[gate.agent]), Helix(url, agents=[gate.agent]):
