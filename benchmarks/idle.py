@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -27,16 +27,16 @@ def _counting() -> Iterator[list[int]]:
         note()
         return await execute(*arguments)
 
-    for name in ("begin", "before_cursor_execute", "commit", "rollback"):
-        event.listen(Engine, name, note)
-    with patch.object(Database, "execute", counted):
+    with ExitStack() as stack, patch.object(Database, "execute", counted):
+        for name in ("begin", "before_cursor_execute", "commit", "rollback"):
+            event.listen(Engine, name, note)
+            stack.callback(event.remove, Engine, name, note)
         yield sent
 
 
 async def _at_rest(url: str, sent: list[int], seconds: float) -> Figures:
-    await asyncio.sleep(
-        8
-    )  # Pools shrink, queues are left alone, and the heartbeat has been in touch for a lease.
+    """Wait as long as is measured, so that the pools shrink and the queues are left alone."""
+    await asyncio.sleep(seconds)
     before = sent[0]
     figures = await Meter(url).busy(seconds)
     return figures | {"statements": (sent[0] - before) / seconds, "threads": threading.active_count()}

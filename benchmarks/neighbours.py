@@ -17,17 +17,19 @@ from helix_dbos.models import Delta, ModelEvent, ModelReply, ModelRequest
 from helix_dbos.testing import Call, Reply, ScriptedModel
 
 TOKENS_PER_SECOND = 40
-REPLY_SECONDS = 10
 
 brief = Agent("brief", model=ScriptedModel(lambda messages: Reply("Hello.")))
 
 
 class Rambler:
-    """Streams a reply for ten seconds, calls a tool, and begins again. Each token is the time when it was due."""
+    """Streams a reply for `seconds`, calls a tool, and begins again. Each token is the time when it was due."""
+
+    def __init__(self, seconds: float) -> None:
+        self._tokens = round(TOKENS_PER_SECOND * seconds)
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ModelEvent]:
         begin, said = time.monotonic(), []
-        for number in range(TOKENS_PER_SECOND * REPLY_SECONDS):
+        for number in range(self._tokens):
             due = begin + number / TOKENS_PER_SECOND
             await asyncio.sleep(due - time.monotonic())
             said.append(f"{due:.4f} ")
@@ -39,9 +41,10 @@ async def pause() -> None:
     """Take a breath."""
 
 
-async def beside_transaction(url: str, *, runs: int, seconds: list[float]) -> Figures:
+async def beside_transaction(url: str, *, runs: int, seconds: list[float], reply_seconds: float) -> Figures:
     """Stream without a break. Measure with no transaction open, and when one has been open for each of `seconds`."""
-    agent, meter, delays = Agent("rambler", model=Rambler(), tools=[pause], max_steps=1000), Meter(url), []
+    agent = Agent("rambler", model=Rambler(reply_seconds), tools=[pause], max_steps=1000)
+    meter, delays = Meter(url), []
 
     async def follow(run: Run) -> None:
         async for chunk in run.stream():
@@ -50,14 +53,14 @@ async def beside_transaction(url: str, *, runs: int, seconds: list[float]) -> Fi
 
     async def sample(name: str) -> Figures:
         delays.clear()
-        figures = await meter.busy(REPLY_SECONDS)
+        figures = await meter.busy(reply_seconds)
         return prefixed(name, figures | {"p50_ms": 1000 * statistics.median(delays)})
 
     async with Helix(url, agents=[agent], drain_timeout=0) as helix:
         started = []
         for _ in range(runs):
             started.append(await helix.start(agent, "Go."))
-            await asyncio.sleep(REPLY_SECONDS / runs)
+            await asyncio.sleep(reply_seconds / runs)
         readers = [asyncio.create_task(follow(run)) for run in started[::10]]
         await asyncio.sleep(1)
         figures = await sample("at0")
@@ -72,7 +75,7 @@ async def beside_transaction(url: str, *, runs: int, seconds: list[float]) -> Fi
     return figures
 
 
-async def _turns(helix: Helix, name: str, count: int = 100) -> Figures:
+async def _turns(helix: Helix, name: str, count: int) -> Figures:
     """How long another user's turns take."""
     took = []
     for _ in range(count):
@@ -83,7 +86,7 @@ async def _turns(helix: Helix, name: str, count: int = 100) -> Figures:
     return prefixed(name, {"median_ms": statistics.median(took), "longest_ms": max(took)})
 
 
-async def bystander(url: str, *, locked: int, backlog: int) -> Figures:
+async def bystander(url: str, *, locked: int, backlog: int, turns: int) -> Figures:
     """Turns alone, beside running sessions whose rows are locked and interrupted, and beside one user's backlog."""
     go = asyncio.Event()
 
@@ -99,8 +102,8 @@ async def bystander(url: str, *, locked: int, backlog: int) -> Figures:
         for name, said in (("slow", script), ("held", quick))
     )
     async with Helix(url, agents=[brief, slow, held], drain_timeout=0) as helix:
-        await _turns(helix, "warm", 20)
-        figures = await _turns(helix, "alone")
+        await _turns(helix, "warm", max(turns // 5, 1))
+        figures = await _turns(helix, "alone", turns)
 
         runs = [await helix.start(held, "Go.") for _ in range(locked)]
         await asyncio.sleep(0.5)
@@ -110,14 +113,14 @@ async def bystander(url: str, *, locked: int, backlog: int) -> Figures:
             stops = asyncio.gather(
                 *(helix.interrupt(runs[0].session_id) for _ in runs), return_exceptions=True
             )
-            figures |= await _turns(helix, "locked")
+            figures |= await _turns(helix, "locked", turns)
         await stops
         for run in runs:
             assert (await run.result()).error is None
 
         for _ in range(backlog // 50):
             await asyncio.gather(*(helix.start(slow, "Go.", user_id="busy") for _ in range(50)))
-        return figures | await _turns(helix, "backlog")
+        return figures | await _turns(helix, "backlog", turns)
 
 
 async def large_attributes(url: str, *, numbers: int, turns: int) -> Figures:
@@ -139,8 +142,8 @@ async def large_attributes(url: str, *, numbers: int, turns: int) -> Figures:
     return figures
 
 
-async def flood(url: str, *, events: int, readers: int) -> Figures:
-    """A tool emits many events, while readers of `/sse` take none."""
+async def flood(url: str, *, events: int, readers: int, seconds: float) -> Figures:
+    """A tool emits many events, while readers of `/sse` take none. They get `seconds` to fill up."""
     go = asyncio.Event()
 
     @tool
@@ -164,7 +167,7 @@ async def flood(url: str, *, events: int, readers: int) -> Figures:
         before = memory_mb("VmRSS")
         go.set()
         await run.result()
-        await asyncio.sleep(3)
+        await asyncio.sleep(seconds)
         grown = memory_mb() - before
         for writer in stalled:
             writer.transport.abort()

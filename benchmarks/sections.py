@@ -122,11 +122,11 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     ),
     "streaming": _streaming,
     "transaction": lambda lab: lab.repeat(
-        "neighbours:beside_transaction", 1, runs=100, seconds=TRANSACTION_SECONDS
+        "neighbours:beside_transaction", 1, runs=100, seconds=TRANSACTION_SECONDS, reply_seconds=10
     ),
-    "bystander": lambda lab: lab.repeat("neighbours:bystander", 1, locked=12, backlog=5000),
+    "bystander": lambda lab: lab.repeat("neighbours:bystander", 1, locked=12, backlog=5000, turns=100),
     "attributes": lambda lab: lab.repeat("neighbours:large_attributes", 1, numbers=1_000_000, turns=20),
-    "flood": lambda lab: lab.repeat("neighbours:flood", 1, events=100_000, readers=30),
+    "flood": lambda lab: lab.repeat("neighbours:flood", 1, events=100_000, readers=30, seconds=3),
     "idle": _idle,
     "stopping": lambda lab: lab.repeat("stopping:stops", 1, runs=40),
     "scale": _scale,

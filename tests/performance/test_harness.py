@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import growth, report, states, stopping, streaming, workloads
+from benchmarks import growth, idle, neighbours, report, states, stopping, streaming, workloads
 from benchmarks.__main__ import CHART, PAGE, PUBLISHED
 from benchmarks.chart import chart
 from benchmarks.peers import FASTEST, OURS
@@ -68,6 +68,38 @@ async def test_the_memory_of_many_readers_is_measured(helix_database_url):
 async def test_the_cpu_of_many_writers_is_measured(helix_database_url, sequential):
     figures = await states.many_writers(helix_database_url, sequential=sequential, counts=[2, 5])
     assert min(figures["calls2.cpu_ms"], figures["calls5.cpu_ms"]) > 0
+
+
+@on_linux
+async def test_streaming_is_measured_with_and_without_an_open_transaction(helix_database_url):
+    figures = await neighbours.beside_transaction(helix_database_url, runs=2, seconds=[1], reply_seconds=2)
+    assert figures.keys() >= {"at0.postgres_percent", "at1.postgres_percent", "at1.p50_ms"}
+    assert min(figures.values()) > 0
+
+
+async def test_a_bystander_is_timed_beside_locks_and_beside_a_backlog(helix_database_url):
+    figures = await neighbours.bystander(helix_database_url, locked=2, backlog=50, turns=2)
+    for case in ("alone", "locked", "backlog"):
+        assert 0 < figures[f"{case}.median_ms"] <= figures[f"{case}.longest_ms"]
+
+
+@on_linux
+async def test_turns_are_measured_with_large_attributes(helix_database_url):
+    figures = await neighbours.large_attributes(helix_database_url, numbers=1000, turns=2)
+    assert min(figures[f"{case}.wal_bytes"] for case in ("none", "metadata", "context")) > 0
+
+
+@on_linux
+async def test_a_flood_is_measured_beside_stalled_readers(helix_database_url):
+    figures = await neighbours.flood(helix_database_url, events=2000, readers=2, seconds=0)
+    assert 30 < figures["largest_row_kb"] < 70
+
+
+@on_linux
+async def test_a_replica_and_its_readers_are_measured_at_rest(helix_database_url):
+    replica = await idle.replica(helix_database_url, agents=2, queues=True, seconds=1)
+    readers = await idle.readers(helix_database_url, count=3, seconds=1)
+    assert min(replica["statements"], replica["threads"], readers["statements"]) > 0
 
 
 @on_linux
