@@ -14,13 +14,14 @@ from sqlalchemy import text
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
 from helix_dbos.store.location import parameters_of
+from helix_dbos.store.tool_transaction import ToolTransaction
 from helix_dbos.testing import Call, CuttingProxy
 from tests.support.agents import agent_calling, all_chunks, streamed_text
 from tests.support.deployments import app, hanging
 from tests.support.operating import column, count, echo, sql, tool_results
 from tests.support.programs import require
 from tests.support.sql import changed
-from tests.support.waiting import eventually_sync
+from tests.support.waiting import eventually, eventually_sync
 
 SERVER_CONNECTIONS = 5
 
@@ -100,6 +101,25 @@ async def test_everything_works_behind_pgbouncer_and_leaves_no_setting_on_its_co
     """
     for _ in range(2 * SERVER_CONNECTIONS):
         assert column(pooled, leftovers) == []
+
+
+async def test_transactional_calls_that_take_all_of_pgbouncers_connections_still_begin(pooled, monkeypatch):
+    async def begin_together(self, *arguments, begin=ToolTransaction.begin, **options):
+        await begin(self, *arguments, **options)
+        begun.append(self)
+        await eventually(lambda: len(begun) >= SERVER_CONNECTIONS)
+
+    begun = []
+    monkeypatch.setattr(ToolTransaction, "begin", begin_together)
+    migrate(pooled)
+    sql(pooled, "CREATE TABLE payments (session text)")
+    sessions = [f"s{n}" for n in range(SERVER_CONNECTIONS)]
+    async with Helix(pooled, agents=[agent_calling("pay", tools=[pay])]) as helix:
+        for session_id in sessions:
+            [call] = (await helix.run("agent", "go", session_id=session_id)).pending
+            await helix.approve(session_id, call.tool_call_id)
+        assert {(await helix.result(session_id)).text for session_id in sessions} == {"done"}
+    assert sorted(column(pooled, "SELECT session FROM payments")) == sessions
 
 
 async def test_a_replica_frozen_in_dbos_transaction_behind_pgbouncer_is_replaced(pooled, replicas):

@@ -1,6 +1,7 @@
 """Running a tool whose own database writes commit together with its result."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -19,6 +20,7 @@ from helix_dbos.tools import FunctionTool, Tool
 
 _WAIT_SECONDS = 60
 """How long a call with no timeout waits while no connection comes free."""
+_MARK_SECONDS = 0.5
 
 
 class TransactionalExecutor(ToolExecutor[FunctionTool]):
@@ -62,7 +64,10 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
 
     @asynccontextmanager
     async def _begun(self, call: OpenCall, tool: FunctionTool) -> AsyncIterator[ToolTransaction]:
-        """Open a transaction and mark the start. While a locked session holds the mark up, give the connection back."""
+        """Open a transaction and mark the start.
+
+        The connection is given back while the mark is held up: by a locked session, or by a pooler that has no other.
+        """
         session, tag = call.scope.session, call.secret("transaction")
         repeated, patience = call.earlier_starts > 0, tool.timeout or _WAIT_SECONDS
         begin = partial(
@@ -70,12 +75,12 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
         )
         async with AsyncExitStack() as held:
             transaction = await held.enter_async_context(begin())
-            marking = asyncio.create_task(call.mark())
+            marking, deadline = asyncio.create_task(call.mark()), time.monotonic() + _MARK_SECONDS
             try:
-                while not (marking.done() or call.scope.journal.blocked):
+                while not (marking.done() or call.scope.journal.blocked or time.monotonic() > deadline):
                     await asyncio.wait([marking], timeout=0.05)
-                if blocked := not marking.done():
+                if held_up := not marking.done():
                     await held.aclose()
             finally:
                 await uninterrupted(marking)
-            yield await held.enter_async_context(begin()) if blocked else transaction
+            yield await held.enter_async_context(begin()) if held_up else transaction

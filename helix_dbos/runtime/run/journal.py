@@ -161,7 +161,7 @@ class Journal:
     async def _write_in_turn(
         self, encode: Callable[[Sequence[NewChunk]], Write], through: Queryable | None
     ) -> None:
-        await (self._take_turn_unless_blocked() if through else self._lock.acquire())
+        await (self._take_turn_unless_stuck() if through else self._lock.acquire())
         try:
             if not self.open:
                 raise RunSupersededError(f"The run of session '{self.session.id}' has ended here.")
@@ -173,15 +173,16 @@ class Journal:
             self._sending = None
             self._lock.release()
 
-    async def _take_turn_unless_blocked(self) -> None:
-        """A tool's transaction holds a connection that other sessions need, so it does not wait out a lock."""
+    async def _take_turn_unless_stuck(self) -> None:
+        """A tool's transaction holds a connection that others need, so it does not wait behind a write that is stuck."""
         while True:
+            ahead = self._sending
             with suppress(TimeoutError):
                 async with asyncio.timeout(LOCK_SECONDS):
                     await self._lock.acquire()
                 return
-            if self.blocked:
-                raise CommitNotAppliedError("Another transaction has the session locked.")
+            if self.blocked or (ahead is not None and ahead is self._sending):
+                raise CommitNotAppliedError("An earlier write of the session has not gone through.")
 
     async def _send(self, write: Write) -> None:
         """Wait out an outage or a lock, however long. Give up only if a database that answers keeps refusing."""
