@@ -167,6 +167,20 @@ async def test_a_run_waits_while_the_function_fails_and_then_goes_on(role, serve
     assert ((await run.result()).text, calls) == ("done", ["seal"])
 
 
+async def test_health_names_the_cause_when_only_the_heartbeat_cannot_connect(role, serve, sql):
+    passwords = [role.password]
+    helix = await serve(url=role.url_without_password, credentials=lambda: passwords[-1], failover_after=2)
+    passwords.append("expired")
+    beating = "usename = %s AND query LIKE '%%first_release_alive%%'"
+    sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {beating}", role.name)
+
+    async def named():
+        problem = (await helix.health()).problem or ""
+        return "lapsed" in problem and "authentication failed" in problem
+
+    await eventually(named)
+
+
 def sealed_vault():
     raise PermissionError("the vault is sealed")
 

@@ -43,11 +43,14 @@ class HealthCheck:
         try:
             await asyncio.wait_for(asyncio.shield(probe), HEALTH_SECONDS)
         except TimeoutError:
-            if refusal := self.db.login.refusal:
-                return f"No connection can be made, because {refusal.reason}. {refusal.fix}."
-            return f"The database did not answer within {HEALTH_SECONDS} seconds."
+            return self._refusal() or f"The database did not answer within {HEALTH_SECONDS} seconds."
         except HelixError as error:
             return error.message
         if self.worker is not None and self.heartbeat.lapsed:
-            return "This process's heartbeat has lapsed, so other replicas take its runs."
+            lapsed = "This process's heartbeat has lapsed, so other replicas take its runs."
+            return f"{lapsed} {self._refusal()}".rstrip()
         return None
+
+    def _refusal(self) -> str:
+        refusal = self.db.login.refusal
+        return f"No connection can be made, because {refusal.reason}. {refusal.fix}." if refusal else ""
