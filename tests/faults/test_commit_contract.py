@@ -92,7 +92,11 @@ async def test_without_voiding_a_write_reported_as_not_applied_lands(bench, heli
             await bench.check(Case(kind, "held"))
 
 
-async def test_a_read_back_waits_for_a_write_that_the_server_is_still_making(bench, helix_database_url):
+async def test_a_read_back_waits_for_a_write_that_the_server_is_still_making(
+    bench, helix_database_url, monkeypatch
+):
+    monkeypatch.setattr("helix_dbos.store.locks._FIRST_PATIENCE", "60s")
+
     async def waiting(count):
         return await bench.direct.execute(_WAITING, {}) == [(count,)]
 

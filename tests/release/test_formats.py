@@ -73,7 +73,8 @@ async def test_a_session_that_waits_in_any_way_is_left_alone(fleet, release, new
     raise_format(fleet, newer, *raised)
     guarded = [*raised, "parent", "orphaned-parent"]
     assert columns(fleet, "format", guarded) == dict.fromkeys(guarded, newer)
-    written = "ARRAY[version, stream_head, (SELECT sum(claims) FROM helix.agent_runs WHERE session = s.key)]"
+    written = """ARRAY[version, (SELECT max(last_sequence) FROM helix.agent_chunks WHERE session = s.key),
+        (SELECT sum(claims) FROM helix.agent_runs WHERE session = s.key)]"""
     before = columns(fleet, written, guarded)
     pass_deadline(fleet, "deadline")
     await web.interrupt("stopped")

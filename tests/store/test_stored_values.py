@@ -148,9 +148,10 @@ async def test_after_a_deploy_new_fields_default_old_ones_stay_and_a_mismatch_is
 async def test_every_table_says_which_format_its_rows_are_in(sql):
     lacking = sql("""
         SELECT table_name FROM information_schema.columns WHERE table_name LIKE 'agent\\_%'
-        GROUP BY 1 HAVING NOT bool_or(column_name = 'format')
+        GROUP BY 1 HAVING NOT bool_or(column_name = 'format') ORDER BY 1
     """)
-    assert lacking == [("agent_migrations",)]
+    # The filters are copies that a trigger makes, and the secret is one random value.
+    assert lacking == [("agent_filters",), ("agent_migrations",), ("agent_secrets",)]
 
 
 async def test_twice_the_steps_that_append_to_state_store_twice_the_bytes(serve, sql):
