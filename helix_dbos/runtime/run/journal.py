@@ -174,7 +174,7 @@ class Journal:
             self._lock.release()
 
     async def _take_turn_unless_stuck(self) -> None:
-        """A tool's transaction holds a connection that others need, so it does not wait behind a write that is stuck."""
+        """A tool's transaction holds a connection that others need, so it does not wait behind a stuck write."""
         while True:
             ahead = self._sending
             with suppress(TimeoutError):
