@@ -10,6 +10,10 @@
 --   agent_runs         one row per entry, with the run's outcome
 --   agent_staging      start marks and results of the step that is open
 --   agent_pending      calls put to a person or a client, and their answers
+--   agent_mail         messages and timers that wait to join a history, and what became of earlier ones
+--   agent_signals      the first payload for each key
+--   agent_results      results that are owed to on_result
+--   agent_result_takers  the agents that have an on_result
 --   agent_chunks       the stream, a batch of chunks to a row
 --   agent_child_stops  stops that are owed to children in other services
 --   agent_replicas     heartbeats
@@ -24,6 +28,7 @@
 --     and inserts a checkpoint whose id is the caller's attempt id.
 --   * A void checkpoint holds an attempt id so that the attempt, if it arrives late, fails.
 --   * A run's writes are fenced on (run_id, epoch, owner). Taking a run away raises its epoch.
+--   * Mail is posted under its session's lock, and leaves the version alone. Only a commit reads it.
 --   * Stream sequences have no gaps and are never reused.
 --   * `format` is the layout of a row's JSON. A release refuses a format newer than its own.
 --   * A session's `format` is the oldest that can go on with it. Older releases are kept away.
@@ -65,7 +70,8 @@ CREATE TABLE agent_sessions (
     guarded_due_at   timestamptz,  -- Takes the place of due_at from format 2 on.
     indexed_version  bigint,  -- The version up to which agent_facts is complete.
     more_usage     jsonb,  -- Keyed counts, beyond the four of `usage`.
-    more_progress  json  -- Keyed values, beyond those of `progress`.
+    more_progress  json,  -- Keyed values, beyond those of `progress`.
+    mail_due_at    timestamptz  -- When its earliest mail that is not held is due.
 ) WITH (fillfactor = 80);
 
 CREATE INDEX agent_sessions_by_parent ON agent_sessions (parent, key) WHERE parent IS NOT NULL;
@@ -170,6 +176,7 @@ CREATE TABLE agent_staging (
     call_id  text NOT NULL,
     result   json,  -- The tool message's body.
     writes   jsonb,
+    wait     json,  -- The tool has run, and its result is to be this signal's payload.
     PRIMARY KEY (session, call_id)
 );
 
@@ -186,6 +193,7 @@ CREATE TABLE agent_pending (
     kind        text NOT NULL,
     request     json NOT NULL,
     answer      json,
+    signal_key  text,
     PRIMARY KEY (session, call_id)
 );
 
@@ -234,6 +242,82 @@ CREATE TABLE agent_filters (
 
 CREATE INDEX agent_filters_by_metadata ON agent_filters USING gin (value jsonb_path_ops) WHERE kind = 'metadata';
 CREATE INDEX agent_filters_by_context ON agent_filters USING gin (value jsonb_path_ops) WHERE kind = 'context';
+
+-- A row outlives its wait, without its body, so that a repeated key or a sender's handle still finds it.
+CREATE TABLE agent_mail (
+    key              bigint GENERATED ALWAYS AS IDENTITY,
+    session          bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    sent_at          timestamptz NOT NULL,
+    due_at           timestamptz NOT NULL,  -- Mail joins the history in the order of (due_at, key).
+    attempt          uuid NOT NULL,  -- The write that posted it.
+    withdrawal       uuid,  -- The write that withdrew it.
+    run_id           uuid,  -- The run that read it.
+    format           smallint NOT NULL DEFAULT 1,
+    timer            boolean NOT NULL,
+    unless_message   boolean NOT NULL,
+    held             boolean NOT NULL,  -- A stop came while it waited.
+    id               text NOT NULL,  -- Its message's.
+    mode             text NOT NULL CHECK (mode IN ('steer', 'queue', 'append')),
+    role             text NOT NULL,
+    name             text,  -- The sender's `key`.
+    idempotency_key  text,
+    fingerprint      text,
+    body             json,  -- NULL once it is read or withdrawn.
+    context          jsonb,
+    metadata         jsonb,
+    PRIMARY KEY (session, id)
+);
+
+CREATE INDEX agent_mail_waiting ON agent_mail (session, due_at, key) WHERE body IS NOT NULL;
+CREATE UNIQUE INDEX agent_mail_by_key ON agent_mail (session, idempotency_key) WHERE idempotency_key IS NOT NULL;
+-- A run's end puts its session in this index if mail waits, so no commit has to remember to.
+CREATE INDEX agent_sessions_with_mail ON agent_sessions (mail_due_at)
+    WHERE mail_due_at IS NOT NULL AND status IN ('completed', 'failed', 'interrupted');
+
+CREATE TABLE agent_signals (
+    created_at  timestamptz NOT NULL DEFAULT clock_timestamp(),
+    attempt     uuid NOT NULL,
+    format      smallint NOT NULL DEFAULT 1,
+    announced   boolean NOT NULL DEFAULT false,  -- The sessions that wait for it have been made due.
+    key         text PRIMARY KEY,
+    payload     json NOT NULL
+);
+
+CREATE INDEX agent_signals_by_age ON agent_signals (announced, created_at);
+CREATE INDEX agent_pending_by_signal ON agent_pending (signal_key)
+    WHERE signal_key IS NOT NULL AND listed AND NOT settled AND answer IS NULL;
+
+-- Whoever ends a run may not know its agent, so the database has to.
+CREATE TABLE agent_result_takers (
+    seen_at  timestamptz NOT NULL DEFAULT now(),
+    agent    text PRIMARY KEY
+);
+
+-- A copy of how a run ended, since an answer, a rewind or a later run may change that before it is delivered.
+CREATE TABLE agent_results (
+    key            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    session        bigint NOT NULL REFERENCES agent_sessions ON DELETE CASCADE,
+    end_version    bigint NOT NULL,
+    created_at     timestamptz NOT NULL DEFAULT now(),
+    due_at         timestamptz DEFAULT now(),  -- NULL once it is parked.
+    failing_since  timestamptz,
+    run_id         uuid NOT NULL,
+    attempts       integer NOT NULL DEFAULT 0,
+    format         smallint NOT NULL DEFAULT 1,
+    agent          text NOT NULL,
+    status         text NOT NULL,
+    error          text,  -- Why the last attempt failed.
+    usage          bigint[],
+    more_usage     jsonb,
+    outcome        json,
+    state          jsonb,
+    context        jsonb NOT NULL,
+    reply          json,
+    questions      json
+);
+
+CREATE INDEX agent_results_due ON agent_results (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX agent_results_by_session ON agent_results (session, key);
 
 -- One row.
 CREATE TABLE agent_secrets (
@@ -461,6 +545,97 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Keeps the first release away from a session from now on, unless it is in the middle of a run of it.
+CREATE FUNCTION agent_require_format_2_v1(session_key bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_sessions s SET format = 2 WHERE key = session_key AND format < 2
+        AND (owner IS NULL OR EXISTS (SELECT FROM agent_replicas WHERE id = s.owner AND format >= 2));
+END $$;
+
+-- Brings a locked session's mail_due_at up to date with its mailbox.
+CREATE FUNCTION agent_note_mail_v1(session_key bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_sessions SET updated_at = now(), mail_due_at = (
+        SELECT min(due_at) FROM agent_mail WHERE session = session_key AND body IS NOT NULL AND NOT held)
+    WHERE key = session_key;
+END $$;
+
+-- A caller has said something: mail that a stop has held may go on and, if it was a message, timers that waited
+-- for none to come are withdrawn.
+CREATE FUNCTION agent_heard_v1(session_key bigint, releases boolean, is_message boolean) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_mail SET held = false WHERE releases AND session = session_key AND body IS NOT NULL AND held;
+    UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL
+    WHERE is_message AND session = session_key AND body IS NOT NULL AND unless_message;
+END $$;
+
+-- Mail is held as the stop is asked for, and not as it is committed. What is sent in between is meant to come after.
+CREATE FUNCTION agent_hold_mail_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    UPDATE agent_mail SET held = true
+    WHERE session = NEW.key AND body IS NOT NULL AND mode <> 'append' AND due_at <= clock_timestamp();
+    SELECT min(due_at) INTO NEW.mail_due_at FROM agent_mail WHERE session = NEW.key AND body IS NOT NULL AND NOT held;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER agent_stop_asked BEFORE UPDATE OF stop ON agent_sessions FOR EACH ROW
+    WHEN (NEW.stop IS NOT NULL AND NEW.mail_due_at IS NOT NULL) EXECUTE FUNCTION agent_hold_mail_v1();
+
+-- Withdraws a waiting message by its id or its name, and says whether `attempt_id` has done so, now or before.
+CREATE FUNCTION agent_withdraw_v1(session_key bigint, message_id text, message_name text, attempt_id uuid, patience text)
+RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+BEGIN
+    PERFORM set_config('lock_timeout', patience, true);
+    PERFORM FROM agent_sessions WHERE key = session_key FOR NO KEY UPDATE;
+    IF EXISTS (SELECT FROM agent_mail WHERE session = session_key AND withdrawal = attempt_id) THEN RETURN true; END IF;
+    UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, withdrawal = attempt_id
+    WHERE session = session_key AND body IS NOT NULL AND (id = message_id OR name = message_name);
+    IF NOT FOUND THEN RETURN false; END IF;
+    PERFORM agent_note_mail_v1(session_key);
+    RETURN true;
+END $$;
+
+-- Makes the sessions that wait for a stored signal due, and returns their ids. One that is locked is left for a
+-- later call. A commit that begins a wait shares the key's lock, so it either sees the signal or is seen here.
+CREATE FUNCTION agent_announce_v1(signal text) RETURNS text[]
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    waiting bigint[];
+    woken text[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtext('helix signal'), hashtext(signal)) THEN RETURN '{}'; END IF;
+    waiting := ARRAY(SELECT DISTINCT session FROM agent_pending
+        WHERE signal_key = signal AND listed AND NOT settled AND answer IS NULL);
+    WITH due AS (
+        UPDATE agent_sessions SET due_at = now() WHERE key = ANY (ARRAY(
+            SELECT key FROM agent_sessions WHERE key = ANY (waiting) AND status = 'paused' FOR NO KEY UPDATE SKIP LOCKED))
+        RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO woken FROM due;
+    UPDATE agent_signals SET announced = true WHERE key = signal AND cardinality(woken) = cardinality(waiting);
+    RETURN woken;
+END $$;
+
+-- A trigger, so that the first release's commits owe their results too.
+CREATE FUNCTION agent_owe_result_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    PERFORM FROM agent_sessions s JOIN agent_result_takers USING (agent) WHERE s.key = NEW.session AND s.parent IS NULL;
+    IF NOT FOUND THEN RETURN NULL; END IF;
+    INSERT INTO agent_results
+        (session, end_version, run_id, agent, status, usage, more_usage, outcome, context, state, reply, questions)
+    SELECT s.key, NEW.end_version, NEW.id, s.agent, NEW.status, NEW.usage, NEW.more_usage, NEW.outcome, s.context,
+        (SELECT state FROM agent_states WHERE session = s.key),
+        (SELECT to_json(m) FROM agent_messages m WHERE session = s.key AND position = NEW.reply_position),
+        (SELECT json_agg(p ORDER BY key) FROM agent_pending p WHERE session = s.key AND NOT settled AND answer IS NULL)
+    FROM agent_sessions s WHERE s.key = NEW.session;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_run_ended AFTER UPDATE OF status ON agent_runs FOR EACH ROW
+    WHEN (NEW.entry NOT IN ('fork', 'create')) EXECUTE FUNCTION agent_owe_result_v1();
+
 -- The effects of a commit. Each takes the session's row as the commit has it so far, and returns it with its own
 -- changes, which agent_commit_v2 then stores. They run under that function's settings.
 
@@ -475,6 +650,10 @@ BEGIN
     INSERT INTO agent_runs (id, session, start_version, start_sequence, entry, claims, idempotency_key, fingerprint)
     VALUES (s.run_id, s.key, s.version, (run->>'after')::bigint, run->>'entry', s.dispatched::integer,
         run->>'key', run->>'fingerprint');
+    IF EXISTS (SELECT FROM agent_mail WHERE session = s.key AND body IS NOT NULL) THEN
+        PERFORM agent_heard_v1(s.key, true, (run->>'said')::boolean);
+        PERFORM agent_note_mail_v1(s.key);
+    END IF;
 END $$;
 
 CREATE FUNCTION agent_effect_end_v1(INOUT s agent_sessions, ending jsonb) LANGUAGE plpgsql AS $$
@@ -587,9 +766,11 @@ END $$;
 
 CREATE FUNCTION agent_effect_ask_v1(INOUT s agent_sessions, questions jsonb) LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO agent_pending (session, call_id, kind, request, created_at, expires_at, listed)
-    SELECT s.key, q.id, q.kind, q.request::json, q.at, q.until, NOT s.delegated
-    FROM jsonb_to_recordset(questions) q (id text, kind text, request text, at timestamptz, until timestamptz)
+    PERFORM pg_advisory_xact_lock_shared(hashtext('helix signal'), hashtext(q.signal)), agent_require_format_2_v1(s.key)
+    FROM jsonb_to_recordset(questions) q (signal text) WHERE q.signal IS NOT NULL;
+    INSERT INTO agent_pending (session, call_id, kind, request, created_at, expires_at, listed, signal_key)
+    SELECT s.key, q.id, q.kind, q.request::json, q.at, q.until, NOT s.delegated, q.signal
+    FROM jsonb_to_recordset(questions) q (id text, kind text, request text, at timestamptz, until timestamptz, signal text)
     ON CONFLICT (session, call_id) DO UPDATE SET request = excluded.request, answer = NULL,
         created_at = excluded.created_at, expires_at = excluded.expires_at, settled = false;
 END $$;
@@ -618,6 +799,109 @@ BEGIN
     ON CONFLICT (child_id) DO NOTHING;
 END $$;
 
+-- A message that is posted again, by a tool that runs again, is left as it is. One that a retry puts back waits anew.
+CREATE FUNCTION agent_effect_post_v1(INOUT s agent_sessions, given jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
+DECLARE
+    sent timestamptz := clock_timestamp();
+    due timestamptz := coalesce((given->>'at')::timestamptz, sent + make_interval(secs => (given->>'after')::float));
+    is_timer boolean := due IS NOT NULL;
+    origin text := given->>'origin';
+    counted record;
+BEGIN
+    PERFORM FROM agent_mail WHERE session = s.key AND id = given->>'id' AND origin <> 'retry';
+    IF FOUND THEN RETURN; END IF;
+    PERFORM agent_heard_v1(s.key, given->>'mode' <> 'append', true) WHERE origin = 'caller' AND NOT is_timer;
+    UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL
+    WHERE session = s.key AND body IS NOT NULL AND name = given->>'name';
+
+    SELECT count(*) AS messages, count(*) FILTER (WHERE timer AND due_at > sent) AS timers,
+        max(due_at) FILTER (WHERE NOT timer) AS latest
+    INTO counted FROM agent_mail WHERE session = s.key AND body IS NOT NULL;
+    IF counted.messages >= (given->>'maxMessages')::integer THEN RAISE SQLSTATE 'HX001' USING MESSAGE = 'the mailbox is full'; END IF;
+    IF due > sent AND counted.timers >= (given->>'maxTimers')::integer THEN RAISE SQLSTATE 'HX002' USING MESSAGE = 'too many timers'; END IF;
+
+    INSERT INTO agent_mail (session, id, sent_at, due_at, attempt, timer, unless_message, held, mode, role, name,
+        idempotency_key, fingerprint, body, context, metadata)
+    VALUES (s.key, given->>'id', sent, greatest(due, sent, counted.latest), attempt_id, is_timer,
+        (given->>'unlessMessage')::boolean, origin = 'tool' AND s.stop IS NOT NULL AND coalesce(due <= sent, true),
+        given->>'mode', given->>'role', given->>'name', given->>'key', given->>'fingerprint', (given->>'body')::json,
+        (given->>'context')::jsonb, (given->>'metadata')::jsonb)
+    ON CONFLICT (session, id) DO UPDATE SET body = excluded.body, run_id = NULL, due_at = excluded.due_at;
+    PERFORM agent_note_mail_v1(s.key), agent_require_format_2_v1(s.key);
+END $$;
+
+CREATE FUNCTION agent_effect_withdraw_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM agent_withdraw_v1(s.key, given->>'id', given->>'name', gen_random_uuid(), current_setting('lock_timeout'));
+END $$;
+
+-- The same commit appends these messages, so it must fail if one has been withdrawn since it was planned.
+CREATE FUNCTION agent_effect_read_v1(INOUT s agent_sessions, message_ids jsonb) LANGUAGE plpgsql AS $$
+DECLARE
+    message_id text;
+    mail record;
+BEGIN
+    FOR message_id IN SELECT jsonb_array_elements_text(message_ids) LOOP
+        SELECT context, metadata INTO mail FROM agent_mail WHERE session = s.key AND id = message_id AND body IS NOT NULL;
+        IF NOT FOUND THEN RAISE SQLSTATE 'HX003' USING MESSAGE = 'a message was withdrawn'; END IF;
+        UPDATE agent_sessions SET context = mail.context WHERE key = s.key AND context <> mail.context;
+        UPDATE agent_sessions SET metadata = metadata || mail.metadata WHERE key = s.key AND mail.metadata IS NOT NULL;
+        UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, run_id = s.run_id
+        WHERE session = s.key AND id = message_id;
+    END LOOP;
+    PERFORM agent_note_mail_v1(s.key), agent_require_format_2_v1(s.key);
+END $$;
+
+-- Applies c->'effects' in order. It runs under its caller's settings.
+CREATE FUNCTION agent_apply_v1(INOUT s agent_sessions, c jsonb, messages text, new_state jsonb) LANGUAGE plpgsql AS $$
+DECLARE
+    attempt uuid := c->>'attempt';
+    effect text;
+    given jsonb;
+BEGIN
+    FOR effect, given IN SELECT key, value FROM jsonb_array_elements(c->'effects') item (one), jsonb_each(one) LOOP
+        CASE effect
+            WHEN 'append' THEN s := agent_effect_append_v1(s, given, messages);
+            WHEN 'start' THEN s := agent_effect_start_v1(s, given, attempt);
+            WHEN 'unstage' THEN s := agent_effect_unstage_v1(s, given);
+            WHEN 'state' THEN s := agent_effect_state_v1(s, new_state);
+            WHEN 'open' THEN s := agent_effect_open_v1(s, given);
+            WHEN 'end' THEN s := agent_effect_end_v1(s, given);
+            WHEN 'attributes' THEN s := agent_effect_attributes_v1(s, given);
+            WHEN 'ask' THEN s := agent_effect_ask_v1(s, given);
+            WHEN 'answer' THEN s := agent_effect_answer_v1(s, given);
+            WHEN 'close' THEN s := agent_effect_close_v1(s, given);
+            WHEN 'rebase' THEN s := agent_effect_rebase_v1(s, given);
+            WHEN 'rewind' THEN s := agent_effect_rewind_v1(s, given);
+            WHEN 'copy' THEN s := agent_effect_copy_v1(s, given);
+            WHEN 'reindex' THEN s := agent_effect_reindex_v1(s, given);
+            WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
+            WHEN 'post' THEN s := agent_effect_post_v1(s, given, attempt);
+            WHEN 'withdraw' THEN s := agent_effect_withdraw_v1(s, given);
+            WHEN 'read' THEN s := agent_effect_read_v1(s, given);
+            ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
+        END CASE;
+    END LOOP;
+END $$;
+
+-- Posts mail to a session whatever it is doing. Returns its key, or 'stale' if it is gone or has the mail's key.
+-- The word 'mail' follows the key if the session is idle and some is due.
+CREATE FUNCTION agent_post_v1(c jsonb) RETURNS text
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+BEGIN
+    PERFORM set_config('lock_timeout', c->>'patience', true);
+    SELECT key, stop INTO s.key, s.stop FROM agent_sessions WHERE key = (c->>'session')::bigint FOR NO KEY UPDATE;
+    -- A read-back voids under this same lock, so the first check cannot miss it.
+    IF NOT FOUND OR EXISTS (SELECT FROM agent_checkpoints WHERE id = (c->>'attempt')::uuid)
+        OR EXISTS (SELECT FROM agent_mail WHERE session = s.key AND idempotency_key = c->>'key') THEN RETURN 'stale'; END IF;
+    s := agent_apply_v1(s, c, NULL, NULL);
+    PERFORM FROM agent_sessions
+    WHERE key = s.key AND mail_due_at <= clock_timestamp() AND status IN ('completed', 'failed', 'interrupted');
+    RETURN s.key || CASE WHEN FOUND THEN ' mail' ELSE '' END;
+END $$;
+
 -- Locks the other sessions' rows that a commit depends on, and says why it may not go ahead, or NULL.
 CREATE FUNCTION agent_precondition_v1(c jsonb) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
@@ -638,15 +922,14 @@ BEGIN
 END $$;
 
 -- The one commit. It locks or creates the session, stores the chunks, applies c->'effects' in order, and writes
--- the checkpoint. It waits for a lock for c->'patience'. Returns the session's key, or a refusal.
+-- the checkpoint. It waits for a lock for c->'patience'. Returns a refusal, or the session's key.
+-- The word 'mail' follows the key if some is due that does not wait for the turn's end.
 CREATE FUNCTION agent_commit_v2(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
 RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
 DECLARE
     s agent_sessions;
     attempt uuid := c->>'attempt';
     refusal text;
-    effect text;
-    given jsonb;
 BEGIN
     PERFORM set_config('lock_timeout', c->>'patience', true) WHERE c ? 'patience';
     refusal := agent_precondition_v1(c);
@@ -670,30 +953,11 @@ BEGIN
     s.due_at := coalesce(s.due_at, s.guarded_due_at);
     IF s.owner IS NOT NULL THEN s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head); END IF;
     s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
-    FOR effect, given IN SELECT key, value FROM jsonb_array_elements(c->'effects') item (one), jsonb_each(one) LOOP
-        CASE effect
-            WHEN 'append' THEN s := agent_effect_append_v1(s, given, messages);
-            WHEN 'start' THEN s := agent_effect_start_v1(s, given, attempt);
-            WHEN 'unstage' THEN s := agent_effect_unstage_v1(s, given);
-            WHEN 'state' THEN s := agent_effect_state_v1(s, new_state);
-            WHEN 'open' THEN s := agent_effect_open_v1(s, given);
-            WHEN 'end' THEN s := agent_effect_end_v1(s, given);
-            WHEN 'attributes' THEN s := agent_effect_attributes_v1(s, given);
-            WHEN 'ask' THEN s := agent_effect_ask_v1(s, given);
-            WHEN 'answer' THEN s := agent_effect_answer_v1(s, given);
-            WHEN 'close' THEN s := agent_effect_close_v1(s, given);
-            WHEN 'rebase' THEN s := agent_effect_rebase_v1(s, given);
-            WHEN 'rewind' THEN s := agent_effect_rewind_v1(s, given);
-            WHEN 'copy' THEN s := agent_effect_copy_v1(s, given);
-            WHEN 'reindex' THEN s := agent_effect_reindex_v1(s, given);
-            WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
-            ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
-        END CASE;
-    END LOOP;
+    s := agent_apply_v1(s, c, messages, new_state);
 
     IF s.status = 'paused' THEN
-        SELECT min(expires_at) INTO s.due_at FROM agent_pending
-        WHERE session = s.key AND listed AND NOT settled AND answer IS NULL;
+        SELECT min(CASE WHEN EXISTS (SELECT FROM agent_signals WHERE key = signal_key) THEN now() ELSE expires_at END)
+        INTO s.due_at FROM agent_pending WHERE session = s.key AND listed AND NOT settled AND answer IS NULL;
     END IF;
     INSERT INTO agent_checkpoints (id, session, version, stream_head, run_id, message_count, step, kind, changes)
     VALUES (attempt, s.key, s.version, s.stream_head, s.run_id, s.message_count, (c->>'step')::integer,
@@ -704,11 +968,15 @@ BEGIN
         usage = s.usage, more_usage = s.more_usage,
         progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
         indexed_version = CASE WHEN s.indexed_version = version THEN s.version END
-    WHERE key = s.key;
+    WHERE key = s.key RETURNING mail_due_at INTO s.mail_due_at;
+    IF s.mail_due_at <= clock_timestamp() THEN
+        PERFORM FROM agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp() AND mode <> 'queue';
+        IF FOUND THEN RETURN s.key || ' mail'; END IF;
+    END IF;
     RETURN s.key;
 END $$;
 
--- Stores a call's start mark or its result. Fenced like a commit, but the version stays.
+-- Stores a call's start mark, its wait, or its result and the mail that goes with it. Fenced like a commit, but the version stays.
 CREATE FUNCTION agent_stage_v1(c jsonb, new_result json, chunks text, new_writes jsonb)
 RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
 DECLARE
@@ -724,11 +992,14 @@ BEGIN
     -- A read-back voids under this same lock, so this check cannot miss it.
     IF EXISTS (SELECT FROM agent_checkpoints WHERE id = (c->>'attempt')::uuid) THEN RETURN 'stale'; END IF;
 
-    INSERT INTO agent_staging (session, call_id, attempt, starts, wave, final, result, writes)
+    INSERT INTO agent_staging (session, call_id, attempt, starts, wave, final, result, writes, wait)
     VALUES (s.key, c->>'call', (c->>'attempt')::uuid, (c->>'starts')::smallint, (c->>'wave')::smallint,
-        (c->>'final')::boolean, new_result, new_writes)
+        (c->>'final')::boolean, new_result, new_writes, (c->>'wait')::json)
     ON CONFLICT (session, call_id) DO UPDATE SET attempt = excluded.attempt, starts = excluded.starts,
-        wave = excluded.wave, final = excluded.final, result = excluded.result, writes = excluded.writes;
+        wave = excluded.wave, final = excluded.final, result = excluded.result, writes = excluded.writes,
+        wait = excluded.wait;
+    IF c ? 'wait' THEN PERFORM agent_require_format_2_v1(s.key); END IF;
+    IF c ? 'effects' THEN s := agent_apply_v1(s, c, NULL, NULL); END IF;
     s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head);
     UPDATE agent_sessions SET progress = (c->>'progress')::json,
         stream_head = agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks)
@@ -745,10 +1016,11 @@ DECLARE
 BEGIN
     INSERT INTO agent_checkpoints (id, kind) VALUES (attempt_id, 'void') ON CONFLICT (id) DO NOTHING;
     IF staged THEN
-        -- Staging writes no checkpoint to collide with, so wait on the session instead. An update,
+        -- Staging and posting write no checkpoint to collide with, so wait on the session instead. An update,
         -- not a bare lock, so that a late attempt fails at any isolation level.
         UPDATE agent_sessions SET version = version WHERE key = session_key;
-        SELECT session INTO applied FROM agent_staging WHERE session = session_key AND attempt = attempt_id;
+        SELECT session INTO applied FROM agent_staging WHERE session = session_key AND attempt = attempt_id
+        UNION ALL SELECT session FROM agent_mail WHERE session = session_key AND attempt = attempt_id;
     ELSE
         SELECT session INTO applied FROM agent_checkpoints WHERE id = attempt_id;
     END IF;
