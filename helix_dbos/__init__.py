@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from helix_dbos.access import Access, Principal
 from helix_dbos.agent import Agent
 from helix_dbos.chunks import Chunk
-from helix_dbos.context import Approval, CallContext, RunContext, ToolContext
+from helix_dbos.context import Approval, CallContext, ResultContext, RunContext, ToolContext
 from helix_dbos.errors import (
     AgentAlreadyRunningError,
     CommitNotAppliedError,
@@ -17,6 +17,7 @@ from helix_dbos.errors import (
     HelixError,
     HistoryIncompleteError,
     InvalidInputError,
+    MailboxFullError,
     NotFoundError,
     ProviderError,
     RemoteAgentFailedError,
@@ -41,10 +42,12 @@ from helix_dbos.limits import (
     Usage,
     UsageLimits,
 )
+from helix_dbos.mail import Sent, WaitingMessage
 from helix_dbos.messages import File, Message
 from helix_dbos.results import (
     AnswerResult,
     Checkpoint,
+    OwedResult,
     Page,
     PendingCall,
     Run,
@@ -55,9 +58,10 @@ from helix_dbos.results import (
 )
 from helix_dbos.store.migrator import migrate
 from helix_dbos.tools import Tool, client_tool, tool
+from helix_dbos.waits import WaitFor
 
 if TYPE_CHECKING:
-    from helix_dbos.blocking import BlockingHelix, BlockingRun
+    from helix_dbos.blocking import BlockingHelix, BlockingRun, BlockingSent
     from helix_dbos.client.remote import remote_agent
     from helix_dbos.helix import Helix
     from helix_dbos.mcp.tools import mcp_tools
@@ -68,6 +72,7 @@ else:
     _LAZY = {
         "BlockingHelix": "blocking",
         "BlockingRun": "blocking",
+        "BlockingSent": "blocking",
         "Health": "runtime.cluster.health",
         "Helix": "helix",
         "tables": "store.tables",
@@ -90,6 +95,7 @@ __all__ = [
     "Approval",
     "BlockingHelix",
     "BlockingRun",
+    "BlockingSent",
     "CallContext",
     "Checkpoint",
     "Chunk",
@@ -105,9 +111,11 @@ __all__ = [
     "HistoryIncompleteError",
     "Hooks",
     "InvalidInputError",
+    "MailboxFullError",
     "Message",
     "ModelCapabilities",
     "NotFoundError",
+    "OwedResult",
     "Page",
     "PendingCall",
     "Principal",
@@ -115,6 +123,7 @@ __all__ = [
     "QueueLimits",
     "RemoteAgentFailedError",
     "RemoteEntryOutcomeUnknownError",
+    "ResultContext",
     "ResultTimeoutError",
     "Run",
     "RunContext",
@@ -122,6 +131,7 @@ __all__ = [
     "RunResult",
     "RunStartRejectedError",
     "RunSupersededError",
+    "Sent",
     "SessionInfo",
     "SetupError",
     "Snapshot",
@@ -135,6 +145,8 @@ __all__ = [
     "TransportError",
     "Usage",
     "UsageLimits",
+    "WaitFor",
+    "WaitingMessage",
     "client_tool",
     "mcp_tools",
     "migrate",

@@ -8,7 +8,7 @@ from typing import Any, Generic, Never, Protocol, Self, TypeAlias
 
 from typing_extensions import TypeForm
 
-from helix_dbos.context import RunContext
+from helix_dbos.context import ResultContext, RunContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.history import History
 from helix_dbos.hooks import Hooks
@@ -62,6 +62,7 @@ class Agent(Generic[State, Output]):
         history: Chooses the messages to send, such as `trim_history(...)`.
         max_steps: The most model replies in one turn.
         queue: Limits on this agent's runs across all replicas.
+        on_result: A sync or async function of a `ResultContext`, called after each root run until it succeeds.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Agent(Generic[State, Output]):
         max_steps: int = 50,
         usage_limits: UsageLimits | None = None,
         queue: QueueLimits | None = None,
+        on_result: Callable[[ResultContext], object] | None = None,
     ) -> None:
         check_name(name, "An agent's name")
         check_model(model)
@@ -90,6 +92,7 @@ class Agent(Generic[State, Output]):
         check_count(model_retries, "model_retries", minimum=0)
         _check_type(name, "instructions", instructions, str, or_function_of="the context")
         _check_type(name, "history", history, type(None), or_function_of="the messages")
+        _check_type(name, "on_result", on_result, type(None), or_function_of="the context")
         _check_type(name, "hooks", hooks, Hooks | None)
         _check_type(name, "usage_limits", usage_limits, UsageLimits | None)
         _check_type(name, "queue", queue, QueueLimits | None)
@@ -116,6 +119,7 @@ class Agent(Generic[State, Output]):
         self.max_steps = max_steps
         self.usage_limits = usage_limits
         self.queue = queue
+        self.on_result = on_result
         self._original: Agent[State, Output] | None = None
         self._state = state_shape(state_type, f"The state of agent '{name}'")
 

@@ -16,13 +16,13 @@ from weakref import WeakSet
 from helix_dbos.agent import Agent
 from helix_dbos.chunks import Chunk
 from helix_dbos.errors import HelixError, SetupError
-from helix_dbos.helix import EntryOptions, Helix
+from helix_dbos.helix import EntryOptions, Helix, SendOptions
 from helix_dbos.messages import UserInput
 from helix_dbos.results import Output, Run, RunResult, State
 from helix_dbos.runtime.cluster.health import HEALTH_SECONDS, Health
 from helix_dbos.runtime.wiring import Runtime
 
-__all__ = ["BlockingHelix", "BlockingRun"]
+__all__ = ["BlockingHelix", "BlockingRun", "BlockingSent"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -197,13 +197,13 @@ class BlockingHelix:
         return self._helix._open or self._helix._runtime  # The second says why it is not open.
 
     def _call(self, verb: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> T:
+        if kwargs.get("transaction") is not None:  # Django and scoped sessions keep a connection per thread.
+            kwargs["transaction"] = self._runtime().service.entries.join(kwargs["transaction"])
         return _wait(self._runtime().loop, verb(self._helix, *args, **kwargs))
 
     def _enter(
         self, verb: Callable[..., Coroutine[Any, Any, Run]], /, *args: Any, **kwargs: Any
     ) -> "BlockingRun":
-        if kwargs.get("transaction") is not None:  # Django and scoped sessions keep a connection per thread.
-            kwargs["transaction"] = self._runtime().service.entries.join(kwargs["transaction"])
         run = self._call(verb, *args, **kwargs)
         return BlockingRun(run.session_id, run.run_id, self)
 
@@ -251,6 +251,30 @@ class BlockingHelix:
         """`start`, and then wait for the result. A failed run is a result, not an exception."""
         return self._call(Helix.run, agent, message, **options)
 
+    @overload
+    def send(
+        self,
+        agent: Agent[State, Output],
+        message: UserInput,
+        *,
+        session_id: str,
+        **options: Unpack[SendOptions],
+    ) -> "BlockingSent[State, Output]": ...
+    @overload
+    def send(
+        self, agent: str, message: UserInput, *, session_id: str, **options: Unpack[SendOptions]
+    ) -> "BlockingSent": ...
+    def send(self, agent: Agent[Any, Any] | str, message: UserInput, **options: Any) -> "BlockingSent":
+        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable."""
+        sent = self._call(Helix.send, agent, message, **options)
+        return BlockingSent(sent.session_id, sent.message_id, self)
+
+    append = _verb(Helix.append)
+    mailbox = _verb(Helix.mailbox)
+    withdraw = _verb(Helix.withdraw)
+    signal = _verb(Helix.signal)
+    owed_results = _verb(Helix.owed_results)
+    redeliver = _verb(Helix.redeliver)
     resume = _entry(Helix.resume)
     retry = _entry(Helix.retry)
     submit_tool_result = _verb(Helix.submit_tool_result)
@@ -270,11 +294,16 @@ class BlockingHelix:
     pending = _verb(Helix.pending)
 
     def stream(
-        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+        self,
+        session_id: str,
+        *,
+        from_sequence: int | None = None,
+        run_id: str | None = None,
+        follow: bool = False,
     ) -> Iterator[Chunk]:
-        """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends."""
+        """See `Helix.stream`."""
         loop = self._runtime().loop
-        chunks = self._helix.stream(session_id, from_sequence=from_sequence, run_id=run_id)
+        chunks = self._helix.stream(session_id, from_sequence=from_sequence, run_id=run_id, follow=follow)
 
         async def take() -> Chunk | None:
             return await anext(chunks, None)
@@ -315,3 +344,16 @@ class BlockingRun(Generic[State, Output]):
     def result(self, timeout: float | None = None) -> RunResult[State, Output]:
         """Wait until the run completes, fails, pauses or is interrupted."""
         return self._source.result(self.session_id, run_id=self.run_id, timeout=timeout)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockingSent(Generic[State, Output]):
+    """A message that is durable. Dropping this handle does not withdraw it."""
+
+    session_id: str
+    message_id: str
+    _source: BlockingHelix = field(repr=False, compare=False)
+
+    def result(self, timeout: float | None = None) -> RunResult[State, Output]:
+        """Wait for the run that reads the message. Raises `NotFoundError` if the message is withdrawn."""
+        return self._source._call(Helix._result_of_message, self.session_id, self.message_id, timeout)

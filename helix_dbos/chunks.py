@@ -12,8 +12,11 @@ __all__ = [
     "Chunk",
     "ClientToolRequest",
     "Custom",
+    "MessageAdded",
     "ReplyCommitted",
     "Rewound",
+    "RunEnded",
+    "SignalRequest",
     "StatePatch",
     "StepCommitted",
     "SubagentEnd",
@@ -99,6 +102,13 @@ class ClientToolRequest(_CallChunk):
     arguments: JsonObject
 
 
+class SignalRequest(_CallChunk):
+    """A call waits for `signal`."""
+
+    type: Literal["signal_request"] = "signal_request"
+    arguments: JsonObject
+
+
 class ToolEnd(_CallChunk):
     """A call has its result. `reason` is the `helixSynthetic` kind of a failure that the runtime wrote."""
 
@@ -143,6 +153,24 @@ class Custom(_Chunk):
     data: Json = None
 
 
+class MessageAdded(_Chunk):
+    """A message has left the mailbox for the history. Its files, if any, are only there."""
+
+    type: Literal["message_added"] = "message_added"
+    message_id: str
+    role: str
+    text: str
+    author: str | None = None
+
+
+class RunEnded(_Chunk):
+    """Marks the end of each run for a reader that follows a session. It repeats the sequence before it."""
+
+    type: Literal["run_ended"] = "run_ended"
+    run_id: str
+    status: str
+
+
 class StepCommitted(_Chunk):
     """A reply and all of its tools' results are stored."""
 
@@ -170,11 +198,14 @@ Chunk: TypeAlias = (
     | ToolStart
     | ToolApprovalRequest
     | ClientToolRequest
+    | SignalRequest
     | ToolEnd
     | StatePatch
     | SubagentStart
     | SubagentEnd
     | Custom
+    | MessageAdded
+    | RunEnded
     | StepCommitted
     | Rewound
     | UnknownChunk

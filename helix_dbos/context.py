@@ -1,13 +1,15 @@
-"""What tools, instructions and hooks are given."""
+"""What tools, instructions, hooks and `on_result` are given."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.messages import UserInput
+from helix_dbos.results import Output, RunResult
 from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
 from helix_dbos.values.state import StateDraft
 
@@ -62,6 +64,12 @@ class CallContext(RunContext[State, Deps]):
     arguments: JsonObject
 
 
+class _OwnMail(Protocol):
+    def send(self, message: UserInput, **options: Any) -> str: ...
+
+    def withdraw(self, message_id: str | None, key: str | None) -> None: ...
+
+
 @dataclass(kw_only=True, eq=False)
 class ToolContext(RunContext[State, Deps]):
     """A running tool's view. `idempotency_key` is the same each time that one call runs."""
@@ -70,15 +78,53 @@ class ToolContext(RunContext[State, Deps]):
     idempotency_key: str
     approval: Approval | None
     _emit: Callable[[str, Json], None] = field(repr=False)
+    _mail: _OwnMail = field(repr=False)
     _db: "AsyncSession | None" = field(default=None, repr=False)
 
     def emit(self, name: str, data: object = None) -> None:
         """Put a `custom` chunk on the run's stream. Safe to call from a sync tool's thread."""
         self._emit(check_id(name, "An event's name"), to_json_value(data, "data", shown=True))
 
+    def send(
+        self,
+        message: UserInput,
+        *,
+        at: datetime | timedelta | None = None,
+        key: str | None = None,
+        unless_message: bool = False,
+    ) -> str:
+        """`Helix.send` to this session, if and when this call succeeds. Returns the message's id."""
+        return self._mail.send(message, at=at, key=key, unless_message=unless_message)
+
+    def withdraw(self, *, message_id: str | None = None, key: str | None = None) -> None:
+        """`Helix.withdraw` in this session, if and when this call succeeds."""
+        self._mail.withdraw(message_id, key)
+
     @property
     def db(self) -> "AsyncSession":
         """A session whose writes commit together with this call's result, exactly once."""
         if self._db is None:
             raise InvalidInputError("ctx.db is only available in a tool declared with transactional=True.")
+        return self._db
+
+
+@dataclass(kw_only=True, eq=False)
+class ResultContext(Generic[State, Deps, Output]):
+    """A run that has ended. `idempotency_key` is the same each time that `on_result` is called about it."""
+
+    result: RunResult[State, Output]
+    idempotency_key: str
+    session_id: str
+    run_id: str
+    agent_name: str
+    user_id: str | None
+    context: Mapping[str, Json] = field(repr=False)
+    deps: Deps = field(repr=False)
+    _db: "AsyncSession | None" = field(default=None, repr=False)
+
+    @property
+    def db(self) -> "AsyncSession":
+        """A session whose writes commit if `on_result` returns, exactly once."""
+        if self._db is None:
+            raise InvalidInputError("ctx.db is only available if on_result is an async function.")
         return self._db

@@ -142,6 +142,12 @@ class RunStartRejectedError(HelixError):
     code = "state_run_start_rejected"
 
 
+class MailboxFullError(HelixError):
+    """The session has as many waiting messages, or timers, as it may. Let it read some, or withdraw some."""
+
+    code = "state_mailbox_full"
+
+
 class RunSupersededError(HelixError):
     """The run now belongs to another process, so this one may not write."""
 

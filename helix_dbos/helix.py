@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 from helix_dbos.access import Authenticate, Authorize
 from helix_dbos.agent import Agent
@@ -12,12 +12,14 @@ from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
 from helix_dbos.errors import InvalidInputError, SetupError, TransportError
 from helix_dbos.limits import StoreLimits
+from helix_dbos.mail import SendMode, Sent, WaitingMessage
 from helix_dbos.messages import Message, UserInput
 from helix_dbos.results import (
     AnswerResult,
     Checkpoint,
     OnPending,
     Output,
+    OwedResult,
     Page,
     PendingCall,
     PendingKind,
@@ -35,6 +37,7 @@ from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.wiring import Runtime, open_runtime
 from helix_dbos.session.entry import Entry
+from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Stop
 from helix_dbos.store.location import DatabaseUrl, conninfo_of
 from helix_dbos.store.login import Credentials, Login
@@ -68,6 +71,26 @@ class EntryOptions(TypedDict, total=False):
     """A repeat of the key on the session returns the first run."""
     transaction: object
     """A SQLAlchemy, psycopg or Django transaction. The run exists if and only if that commits."""
+
+
+class SendOptions(TypedDict, total=False):
+    """The keywords of `send`."""
+
+    mode: SendMode
+    """Whether a run in progress reads the message before its next request, or it waits for the turn's end."""
+    at: datetime | timedelta | None
+    """When the message arrives, if not now."""
+    key: str | None
+    """A name for the message. It replaces one that waits under the same name."""
+    unless_message: bool
+    """Withdraw this timer if another message arrives first."""
+    author: str | None
+    """Who wrote it. The model and readers are shown this."""
+    user_id: str | None
+    context: Mapping[str, object] | None
+    metadata: Mapping[str, object] | None
+    idempotency_key: str | None
+    transaction: object
 
 
 class Helix:
@@ -255,12 +278,99 @@ class Helix:
         return await self._enter("retry", session_id, options)
 
     async def _enter(self, kind: Any, session_id: str | None, options: EntryOptions, **more: Any) -> Run:
-        if unknown := options.keys() - EntryOptions.__annotations__.keys():
-            raise InvalidInputError(f"{kind}() has no option '{min(unknown)}'.")
-        given: JsonObject = {**options, **more}
+        given = _checked_options(kind, options, EntryOptions) | more
         transaction = self._service.entries.join(given.pop("transaction", None))
         started = await self._service.entries.enter(Entry.of(kind, session_id, **given), transaction)
         return Run(started.session_id, started.run_id, self)
+
+    @overload
+    async def send(
+        self,
+        agent: Agent[State, Output],
+        message: UserInput,
+        *,
+        session_id: str,
+        **options: Unpack[SendOptions],
+    ) -> Sent[State, Output]: ...
+    @overload
+    async def send(
+        self, agent: str, message: UserInput, *, session_id: str, **options: Unpack[SendOptions]
+    ) -> Sent: ...
+    async def send(
+        self,
+        agent: Agent[Any, Any] | str,
+        message: UserInput,
+        *,
+        session_id: str,
+        **options: Unpack[SendOptions],
+    ) -> Sent:
+        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable."""
+        given, mailboxes = _checked_options("send", options, SendOptions), self._service.mail
+        user_id, transaction = (
+            given.pop("user_id", None),
+            self._service.entries.join(given.pop("transaction", None)),
+        )
+        message_id = await mailboxes.post(
+            session_id,
+            Mail.to_send(message, **given),
+            agent=self._catalog.name_of(agent),
+            user_id=user_id,
+            transaction=transaction,
+        )
+        return Sent(session_id, message_id, self._result_of_message)
+
+    async def _result_of_message(self, session_id: str, message_id: str, timeout: float | None) -> RunResult:
+        return await self._service.mail.result(session_id, message_id, timeout)
+
+    async def append(
+        self,
+        session_id: str,
+        message: UserInput,
+        *,
+        role: Literal["user", "assistant"] = "user",
+        author: str | None = None,
+        idempotency_key: str | None = None,
+        transaction: object = None,
+    ) -> str:
+        """Add a message to the history, with no model call, and return its id. A run takes it between steps."""
+        mail = Mail.to_append(message, role=role, author=author, idempotency_key=idempotency_key)
+        return await self._service.mail.post(
+            session_id, mail, transaction=self._service.entries.join(transaction)
+        )
+
+    async def mailbox(
+        self, session_id: str, *, cursor: str | None = None, limit: int = 100
+    ) -> Page[WaitingMessage]:
+        """A page of the messages and timers that wait to join the history, in the order sent."""
+        return await self._service.lists.mailbox(session_id, cursor=cursor, limit=limit)
+
+    async def withdraw(
+        self, session_id: str, *, message_id: str | None = None, key: str | None = None
+    ) -> bool:
+        """Take a message out of the mailbox, by its id or its key. Returns whether it was still waiting."""
+        return await self._service.mail.withdraw(session_id, message_id, key)
+
+    async def signal(self, key: str, payload: object = None, *, transaction: object = None) -> bool:
+        """Give `payload` to every call that waits for `key`, now or later. Returns false if the key has had one."""
+        return await self._service.signals.give(key, payload, self._service.entries.join(transaction))
+
+    async def owed_results(
+        self,
+        *,
+        parked: bool = False,
+        agent: Agent[Any, Any] | str | None = None,
+        session_id: str | None = None,
+        cursor: str | None = None,
+        limit: int = 100,
+    ) -> Page[OwedResult]:
+        """A page of the results that `on_result` has yet to take, or only of the `parked` ones, oldest first."""
+        return await self._service.lists.owed_results(
+            parked=parked, cursor=cursor, limit=limit, agent=agent, id=session_id
+        )
+
+    async def redeliver(self, session_id: str | None = None, *, run_id: str | None = None) -> int:
+        """Try parked results again: all, a session's or a run's. Returns how many there were."""
+        return await self._service.sessions.redeliver(session_id, run_id)
 
     async def submit_tool_result(
         self, session_id: str, tool_call_id: str, *, result: object = UNSET, error: str | None = None
@@ -310,11 +420,23 @@ class Helix:
         return await self._service.reads.result(session_id, run_id, timeout)
 
     async def stream(
-        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+        self,
+        session_id: str,
+        *,
+        from_sequence: int | None = None,
+        run_id: str | None = None,
+        follow: bool = False,
     ) -> AsyncIterator[Chunk]:
-        """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends."""
-        frames = await self._service.reads.frames(session_id, from_sequence=from_sequence, run_id=run_id)
-        async with aclosing(chunks_of(frames)) as chunks:
+        """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends.
+
+        With `follow`, yield a `RunEnded` there, and go on into each later run for as long as the caller reads.
+        """
+        reads = self._service.reads
+        if follow:
+            opened = reads.follow(session_id, from_sequence=from_sequence, run_id=run_id)
+        else:
+            opened = chunks_of(await reads.frames(session_id, from_sequence=from_sequence, run_id=run_id))
+        async with aclosing(opened) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -451,3 +573,9 @@ class Helix:
         from helix_dbos.blocking import BlockingHelix
 
         return BlockingHelix(self)
+
+
+def _checked_options(verb: str, options: Mapping[str, object], known: type) -> JsonObject:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise InvalidInputError(f"{verb}() has no option '{min(unknown)}'.")
+    return dict(options)

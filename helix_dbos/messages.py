@@ -34,6 +34,10 @@ DEPTH = "helixDepth"
 """A session's metadata: how many parents it has in other services."""
 FINISH_REASON = "finishReason"
 """Metadata: why this assistant message ended early. It is `length` if the token limit cut it short."""
+AUTHOR = "helixAuthor"
+"""Metadata: who wrote this message."""
+APPENDED = "helixAppended"
+"""Metadata: the app added this message with `append`. It asked for no reply, and no model wrote it."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 
@@ -141,6 +145,11 @@ class Message:
     def text(self) -> str:
         """The message's text, or a tool message's result as the model reads it."""
         return "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def author(self) -> str | None:
+        """Who wrote it, if its sender said."""
+        return self.metadata.get(AUTHOR)
 
     @property
     def calls(self) -> list[ToolCall]:

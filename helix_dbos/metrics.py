@@ -56,3 +56,4 @@ UNKNOWN_OUTCOMES = Metric(
     "{outcome}",
     "Tool calls and commits whose outcome could not be learned.",
 )
+FAILED_DELIVERIES = Metric("helix.results.failures", "counter", "{call}", "Calls of on_result that failed.")

@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 RunStatus: TypeAlias = Literal["completed", "failed", "paused", "interrupted"]
 Status: TypeAlias = Literal["queued", "active", "completed", "failed", "paused", "interrupted"]
-PendingKind: TypeAlias = Literal["approval", "client"]
+PendingKind: TypeAlias = Literal["approval", "client", "signal"]
 AnswerStatus: TypeAlias = Literal["accepted", "already_completed", "unknown_tool_call"]
 OnPending: TypeAlias = Literal["cancel", "reject"]
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -29,7 +29,7 @@ MAX_PAGE = 1000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PendingCall:
-    """A call that waits for an approval or for a client's result. Answer it on `session_id`."""
+    """A call that waits for an approval, a client's result or a signal. Answer the first two on `session_id`."""
 
     session_id: str
     tool_call_id: str
@@ -39,6 +39,7 @@ class PendingCall:
     created_at: datetime
     expires_at: datetime | None = None
     result_schema: JsonObject | None = field(default=None, repr=False)
+    signal_key: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -155,6 +156,21 @@ class Page(Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self.items)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OwedResult:
+    """A result that `on_result` has not taken yet. A `parked` one is tried no more until `redeliver`."""
+
+    session_id: str
+    run_id: str
+    agent: str
+    status: RunStatus
+    idempotency_key: str
+    attempts: int
+    error: str | None
+    parked: bool
+    created_at: datetime
 
 
 class RunSource(Protocol):

@@ -182,10 +182,12 @@ class RemoteLink:
                         elif (dropped := dropped + 1) == 1:
                             _logger.warning("Leaving out malformed chunks of remote child %s", self._id)
                 status = await self._client().status(self._id)
-                if not paused or status.status == "paused":
+                # Only its own service can signal it, so the parent stays with it instead of pausing.
+                signalled_there = any(call.kind == "signal" for call in status.pending)
+                if not paused or (status.status == "paused" and not signalled_there):
                     self._ended = status.result
                     return
-                await back_off(rounds)  # Its own service has answered it, and a later run has begun.
+                await back_off(rounds)  # Its own service answers it, and a later run begins.
                 rounds += 1
 
     async def result(self) -> RunResult:

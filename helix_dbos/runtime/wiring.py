@@ -14,6 +14,7 @@ from helix_dbos.runtime.calls.finish import FinishExecutor
 from helix_dbos.runtime.calls.function import FunctionExecutor
 from helix_dbos.runtime.calls.transactional import TransactionalExecutor
 from helix_dbos.runtime.catalog import Catalog
+from helix_dbos.runtime.cluster.chores import Chore
 from helix_dbos.runtime.cluster.dispatcher import RunDispatcher
 from helix_dbos.runtime.cluster.health import HealthCheck
 from helix_dbos.runtime.cluster.heartbeat import Heartbeat
@@ -26,15 +27,18 @@ from helix_dbos.runtime.engine import host
 from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.features import (
+    authors,
     counting,
     hooks,
     result_size,
+    steering,
     toolset_instructions,
     trimming,
     usage_limits,
 )
 from helix_dbos.runtime.features.companions import notices
 from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
+from helix_dbos.runtime.features.on_result import ResultDelivery
 from helix_dbos.runtime.features.remote_stops import RemoteStops
 from helix_dbos.runtime.features.sub_agents import SubAgentExecutor
 from helix_dbos.runtime.run.scope import Feature
@@ -43,31 +47,37 @@ from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.lists import Lists
+from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
 from helix_dbos.runtime.service.sessions import Sessions
+from helix_dbos.runtime.service.signals import Signals
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.steps.runner import Replica
 from helix_dbos.runtime.streams.feed import Feed
 from helix_dbos.runtime.streams.flusher import Flusher
+from helix_dbos.runtime.streams.waiters import Waiters
 from helix_dbos.runtime.tasks import FAREWELL_SECONDS, Background
 from helix_dbos.session.ids import new_id
-from helix_dbos.store import ownership
+from helix_dbos.store import mail, ownership, runs
 from helix_dbos.store.database import Database
 from helix_dbos.store.preflight import preflight
 from helix_dbos.store.tool_pool import ToolPool
 
 
-def features(service: Service, remote_stops: RemoteStops) -> list[Feature]:
+def features(service: Service, remote_stops: RemoteStops, results: ResultDelivery) -> list[Feature]:
     """What plugs into a run's stages. Within a stage they run in this order, so hooks see the final request."""
     return [
         partial(notices.plug_in, service),
+        steering.plug_in,
         usage_limits.plug_in,
         toolset_instructions.plug_in,
+        authors.plug_in,
         trimming.plug_in,
         result_size.plug_in,
         counting.plug_in,
         remote_stops.plug_in,
+        results.plug_in,
         hooks.plug_in,
     ]
 
@@ -81,6 +91,15 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
         FinishExecutor(),
         SubAgentExecutor(service, remote_stops),
         CompanionExecutor(service),
+    ]
+
+
+def chores(service: Service, results: ResultDelivery, *, again: float) -> list[Chore]:
+    """What a worker does when its poll finds rows of that kind due."""
+    return [
+        Chore("mail", partial(service.mail.deliver_due, again=again)),
+        Chore("signals", service.signals.announce_due),
+        results.chore,
     ]
 
 
@@ -106,6 +125,8 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         tokens_db = await _open_pool(stack, settings, 1) if settings.worker and settings.pools.flusher else db
         tool_pool = ToolPool(db, settings.session_factory, settings.pools)
         stack.push_async_callback(tool_pool.close)
+        result_pool = ToolPool(db, settings.session_factory, settings.pools.for_results)
+        stack.push_async_callback(result_pool.close)
         identity = await ownership.store_identity(db)
         workflows = Workflows(settings, identity.name)
         agents = {name: LoadedAgent(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
@@ -115,7 +136,9 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         feed, polling = Feed(db), Background()
         polling.spawn(feed.poll())
         polling.repeat(
-            "close idle connections", partial(_give_up_idle, tool_pool), settings.pools.idle_seconds / 2
+            "close idle connections",
+            partial(_give_up_idle, tool_pool, result_pool),
+            settings.pools.idle_seconds / 2,
         )
         stack.push_async_callback(polling.close)
         stack.callback(feed.close)
@@ -133,12 +156,20 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         queues = Queues(workflows, limits, settings.max_concurrent_runs)
         worker = Worker(replica, agents, workflows, queues, recent) if settings.worker else None
         service = _service(replica, agents, worker, workflows, recent, background, identity.secret)
+        for waiters in (service.mail.fates, service.reads.later_runs):
+            polling.spawn(waiters.poll())
+            stack.callback(waiters.close)
+        results = ResultDelivery(db, agents, settings, result_pool)
+        stack.push_async_callback(results.close)
+        await results.start()
         # A child is started through the service, which hands it to the worker. So these two are filled in last.
-        replica.features.extend(features(service, remote_stops))
+        replica.features.extend(features(service, remote_stops, results))
         replica.executors.extend(executors(service, tool_pool, remote_stops))
         retention = Retention(db, workflows, settings.retention, limits.values())
 
         if worker is not None:
+            again = settings.failover_after / 2
+            due_rows = chores(service, results, again=again)
             dispatcher = RunDispatcher(
                 db,
                 worker,
@@ -146,9 +177,10 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
                 queues,
                 agents,
                 background,
-                again=settings.failover_after / 2,
+                again=again,
                 carry_out_stop=service.stops.carry_out,
-                expire_questions=service.answers.expire,
+                attend_to_questions=service.answers.attend,
+                chores=due_rows,
             )
             sweep = Sweep(
                 db=db,
@@ -159,6 +191,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
                 heartbeat=heartbeat,
                 retention=retention,
                 agents=list(agents),
+                chores=due_rows,
                 failover_after=settings.failover_after,
             )
             await Membership(
@@ -184,8 +217,9 @@ async def _open_pool(stack: AsyncExitStack, settings: Settings, size: int) -> Da
     return db
 
 
-async def _give_up_idle(tool_pool: ToolPool) -> None:
-    tool_pool.give_up_idle()
+async def _give_up_idle(*pools: ToolPool) -> None:
+    for pool in pools:
+        pool.give_up_idle()
     host.give_up_idle_connections()
 
 
@@ -201,11 +235,16 @@ def _service(
     db, settings = replica.db, replica.settings
     committer = Committer(db, settings.limits, agents, worker)
     stops = Stops(db, committer, background, partial(hooks.report_abort, settings.deps))
+    entries = Entries(db, committer, stops, recent, background, secret)
+    answers = Answers(db, settings, committer, stops, background)
+    reads = Reads(db, replica.feed, agents, worker, Waiters(partial(runs.runs_after, db)))
     return Service(
-        entries=Entries(db, committer, stops, recent, background, secret),
-        answers=Answers(db, settings, committer, stops, background),
+        entries=entries,
+        answers=answers,
+        mail=Mailboxes(db, committer, entries, reads, background, Waiters(partial(mail.fates, db))),
+        signals=Signals(db, settings, answers, background),
         stops=stops,
         sessions=Sessions(db, committer, stops, workflows, recent, background),
-        reads=Reads(db, replica.feed, agents, worker),
+        reads=reads,
         lists=Lists(db),
     )

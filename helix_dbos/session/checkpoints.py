@@ -14,6 +14,7 @@ class StoredCheckpoint:
     """A checkpoint that no rewind has retired, as a rewind or a fork needs it."""
 
     id: str
+    kind: str
     version: int
     message_count: int
     stream_head: int

@@ -12,7 +12,7 @@ from helix_dbos.results import OnPending
 from helix_dbos.session.ids import digest
 from helix_dbos.session.model import ParentRun, Session
 from helix_dbos.session.stream import Child
-from helix_dbos.values.json import JsonObject, check_id, check_session_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_session_id, optional_id, optional_object
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,15 +63,15 @@ class Entry:
             session_id=None if session_id is None and kind == "start" else check_session_id(session_id),
             agent=agent,
             parts=None if message is None and kind != "start" else user_parts(message or ""),
-            user_id=_optional_id(user_id, "The user id"),
-            context=_optional_object(context, "context"),
-            state=_optional_object(state, "state"),
-            metadata=_optional_object(metadata, "metadata"),
+            user_id=optional_id(user_id, "The user id"),
+            context=optional_object(context, "context"),
+            state=optional_object(state, "state"),
+            metadata=optional_object(metadata, "metadata"),
             on_pending=on_pending,
-            idempotency_key=_optional_id(idempotency_key, "The idempotency key"),
+            idempotency_key=optional_id(idempotency_key, "The idempotency key"),
             must_be_new=must_be_new,
-            message_id=_optional_id(message_id, "The message id"),
-            replaces=_optional_id(replaces, "The message id"),
+            message_id=optional_id(message_id, "The message id"),
+            replaces=optional_id(replaces, "The message id"),
         )
 
     @staticmethod
@@ -109,11 +109,3 @@ class Entry:
             return None
         said = [part_to_json(part) for part in self.parts] if self.parts else self.kind
         return digest(said)
-
-
-def _optional_id(value: object, what: str) -> str | None:
-    return None if value is None else check_id(value, what)
-
-
-def _optional_object(value: object, what: str) -> JsonObject | None:
-    return None if value is None else to_json_object(value, what)

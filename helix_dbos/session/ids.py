@@ -39,6 +39,11 @@ def child_id(session_id: str, reply: Message, call_id: str) -> str:
     return f"sub_{call_secret('child', session_id, reply, call_id)}"
 
 
+def result_key(run_id: str, end_version: int) -> str:
+    """The idempotency key of a run's result. A paused run that is stopped ends twice, and so has two."""
+    return digest(["result", run_id, end_version])
+
+
 def lifted_id(call_id: str, child_call_id: str) -> str:
     """What a child's call is named in its parent. A model's own ids have no dot, so none can collide."""
     name = f"{call_id}.{child_call_id}"

@@ -89,6 +89,22 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class Wait:
+    """The signal whose payload is to be a call's result. A call that was approved has used up its own id."""
+
+    key: str
+    timeout: float | None
+    question_id: str
+
+    def to_json(self) -> JsonObject:
+        return {"key": self.key, "timeout": self.timeout, "questionId": self.question_id}
+
+    @staticmethod
+    def from_json(body: JsonObject) -> "Wait":
+        return Wait(body["key"], body["timeout"], body["questionId"])
+
+
+@dataclass(frozen=True, slots=True)
 class StagedCall:
     """One call of the open step: how often it was begun and, once it has one, its result."""
 
@@ -101,11 +117,13 @@ class StagedCall:
     """The call's own database writes committed with this result, so it must never run again."""
     stored: bool = True
     """False for a result that is only in memory, and goes straight into the step's commit."""
+    wait: Wait | None = None
+    """Set in place of a result, when the tool has run and returned `WaitFor`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """A call put to a person or a client. One lifted from a child has `via`: (our call's id, the child's)."""
+    """A call put to a person, a client or the app. One lifted from a child has `via`: (our call's id, the child's)."""
 
     call_id: str
     kind: PendingKind
@@ -114,6 +132,7 @@ class Question:
     created_at: datetime
     expires_at: datetime | None = None
     result_schema: JsonObject | None = None
+    signal_key: str | None = None
     via: tuple[str, str] | None = None
     answer: Answer | None = None
     own_clock: bool = True
@@ -139,6 +158,7 @@ class Question:
             created_at=self.created_at,
             expires_at=self.expires_at,
             result_schema=self.result_schema,
+            signal_key=self.signal_key,
         )
 
 
@@ -198,6 +218,8 @@ class Session:
     """The open step's questions, answered or not."""
     asked: set[str] = field(default_factory=set)
     """The id of every call that was ever put to someone. No rewind frees one, since its answer may still come."""
+    mail_due: bool = False
+    """Whether mail may be due, as of the last load or commit."""
     size: int = 0
     """Roughly the bytes that the window and the state take."""
 
@@ -233,6 +255,15 @@ class Session:
         """An open call's result, if it has one."""
         staged = self.staged.get(call.tool_call_id)
         return staged.result if staged else None
+
+    def wait_of(self, call: ToolCall) -> Wait | None:
+        staged = self.staged.get(call.tool_call_id)
+        return staged.wait if staged else None
+
+    def question_of(self, call: ToolCall) -> Question | None:
+        """The question whose answer an open call needs next, if it has been asked."""
+        wait = self.wait_of(call)
+        return self.questions.get(wait.question_id if wait else call.tool_call_id)
 
     def child_id(self, call: ToolCall) -> str:
         """The id of the session that an open call starts."""

@@ -1,14 +1,18 @@
 """The ways in which a call can end, and what each tells the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, StateSizeExceededError, describe, printable
 from helix_dbos.messages import APPROVAL, CLIENT_TOOL, SYNTHETIC, TOOL_FAILED, Message, ToolCall, ToolResult
-from helix_dbos.session.model import Question
+from helix_dbos.session.effects.base import LooseEffect
+from helix_dbos.session.model import Question, Wait
 from helix_dbos.session.sizes import excess, name_keys
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.values.patches import Patch
+
+_AWAITED = {"approval": "approval", "client": "the client's result", "signal": "its signal"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,10 @@ class Outcome:
     message: Message
     writes: Patch = field(default_factory=list)
     error: BaseException | None = None
+    effects: Sequence[LooseEffect] = ()
+    """What else is stored with it, such as the tool's mail."""
+    wait: Wait | None = None
+    """If set, the tool has run, but `message` only stands in for the signal's payload."""
 
     @property
     def failed(self) -> bool:
@@ -25,7 +33,7 @@ class Outcome:
 
     def noting(self, question: Question | None) -> "Outcome":
         """Record on the message that the call was put to someone, and what was decided."""
-        if question is None:
+        if question is None or question.kind == "signal":
             return self
         note: JsonObject = {CLIENT_TOOL: True}
         if question.kind == "approval":
@@ -120,7 +128,7 @@ def answered(call: ToolCall, question: Question) -> Outcome | None:
             why = f" Reason: {reason}" if reason else ""
             return synthetic(call, "denied", f"Tool '{call.tool_name}' was denied, and was not run.{why}")
         case Answer(kind="timeout"):
-            what = "approval" if question.kind == "approval" else "the client's result"
+            what = _AWAITED[question.kind]
             return synthetic(call, "timeout", f"Tool '{call.tool_name}' timed out waiting for {what}.")
     return None
 

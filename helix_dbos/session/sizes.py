@@ -55,6 +55,18 @@ class SizeCheck:
         )
 
 
+def check_payload(size: int, limit: int) -> None:
+    """A signal's payload belongs to no session yet."""
+    if size > limit:
+        raise StateSizeExceededError(
+            f"The payload is {excess(size, limit)} of max_result_bytes, so the signal was not stored.",
+            operation="state",
+            session_id="",
+            limit_bytes=limit,
+            size_bytes=size,
+        )
+
+
 def excess(size: int, limit: int) -> str:
     """Compare a size with its limit. Postgres may refuse a value whose JSON is under it."""
     if size > limit:

@@ -11,6 +11,8 @@ from helix_dbos.session.model import Progress, Question, Session
 from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.values.patches import Patch
 
+REQUESTS = {"approval": "tool_approval_request", "client": "client_tool_request", "signal": "signal_request"}
+"""The type of the chunk that announces each kind of question."""
 _DELTAS = ("text_delta", "thinking")
 _COUNTED = ("reply_committed", "rewound", "subagent_end")
 
@@ -72,7 +74,7 @@ def tool_end(step: int, message: Message) -> NewChunk:
 
 
 def question_asked(step: int, question: Question) -> NewChunk:
-    kind = "tool_approval_request" if question.kind == "approval" else "client_tool_request"
+    kind = REQUESTS[question.kind]
     named = {"toolCallId": question.call_id, "toolName": question.tool_name}
     lifted = {"parentToolCallId": question.via[0]} if question.via else {}
     return _chunk(kind, step, **named, arguments=question.arguments, **lifted)
@@ -85,6 +87,11 @@ def state_patches(step: int, changes: Patch) -> list[NewChunk]:
 
 def custom(step: int, call_id: str, name: str, data: Json) -> NewChunk:
     return _chunk("custom", step, name=name, data=data, toolCallId=call_id)
+
+
+def message_added(step: int, message: Message) -> NewChunk:
+    told = {"messageId": message.id, "role": message.role, "text": message.text}
+    return _chunk("message_added", step, **told, **({"author": message.author} if message.author else {}))
 
 
 def step_committed(step: int) -> NewChunk:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from helix_dbos.messages import COMPANION, HIDDEN, Message
+from helix_dbos.messages import APPENDED, COMPANION, HIDDEN, Message
 from helix_dbos.session.ids import child_id
 
 SPAWN_COMPANION = "spawn_companion"
@@ -85,7 +85,7 @@ class Window:
         """The position of the current turn's latest reply, once `added` have joined the history."""
         for position in reversed(range(self.base, self.end + len(added))):
             message = self.at(position) if position < self.end else added[position - self.end]
-            if message.role == "assistant":
+            if message.role == "assistant" and not message.metadata.get(APPENDED):
                 return position
             if opens_turn(message):
                 break

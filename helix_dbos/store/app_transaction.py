@@ -23,6 +23,9 @@ _PARAMETER = re.compile(r"%\((\w+)\)s")
 _NOT_OPEN = "transaction= needs an open transaction, and this connection is in autocommit mode."
 _FAILED = "The given transaction has already failed; roll it back."
 
+TOOL_SESSION = "helix_session_id"
+"""In the `info` of a tool's `ctx.db`: the id of the tool's session."""
+
 _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 """A lock for each connection that has an entry under way, by its `id`."""
 
@@ -49,6 +52,14 @@ class AppTransaction:
                 ) from error
             failure = DriverFailure.of(error)
             raise _unfit(failure.sqlstate) or failure from error
+
+    def check_not_of_tool_in(self, session_id: str) -> None:
+        """A tool that locked its own session would wait for its sibling calls, and they for it."""
+        info = getattr(self._connection, "info", None)
+        if isinstance(info, dict) and info.get(TOOL_SESSION) == session_id:
+            raise InvalidInputError(
+                "A tool sends to its own session with ctx.send(), which commits with its result."
+            )
 
     @asynccontextmanager
     async def savepoint(self) -> AsyncIterator[None]:

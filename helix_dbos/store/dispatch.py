@@ -44,10 +44,10 @@ class Backlog(NamedTuple):
     """The age of the oldest."""
 
 
-async def look(db: Database) -> tuple[bool, bool]:
-    """Whether any root run waits for its turn, and whether anything else is due."""
+async def look(db: Database) -> set[str]:
+    """Which kinds of work there are: runs `waiting` for their turn, sessions otherwise `due`, and each chore's."""
     [row] = await query(db, "look for work", SQL["look"])
-    return bool(row.waiting), bool(row.due)
+    return {name for name, found in row._asdict().items() if found}
 
 
 async def survey(db: Database, owner: str, as_of: datetime | None, *, queues: bool) -> Survey:

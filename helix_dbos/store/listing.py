@@ -7,10 +7,12 @@ from typing import TypeVar
 
 from helix_dbos.errors import InvalidInputError, no_session
 from helix_dbos.limits import check_count
+from helix_dbos.mail import WaitingMessage
 from helix_dbos.messages import Message
-from helix_dbos.results import MAX_PAGE, Checkpoint, Page, PendingCall, RunInfo, SessionInfo
-from helix_dbos.session.codec import from_jsonb, moment, to_jsonb
+from helix_dbos.results import MAX_PAGE, Checkpoint, OwedResult, Page, PendingCall, RunInfo, SessionInfo
+from helix_dbos.session.codec import from_jsonb, message_from, moment, to_jsonb
 from helix_dbos.session.formats import check_row_format, decoding, usage_from
+from helix_dbos.session.ids import result_key
 from helix_dbos.store import rows
 from helix_dbos.store.database import Database, Row, query
 from helix_dbos.store.queries import load_queries
@@ -19,7 +21,7 @@ from helix_dbos.values.json import JsonObject, loads
 Item = TypeVar("Item")
 
 SQL = load_queries("listing")
-_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "metadata", "context")
+_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "parked", "metadata", "context")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,44 @@ async def messages(db: Database, session_id: str, paging: Paging) -> Page[Messag
         return rows.stored_message(session_id, loads(row.message))
 
     return await _page_of_session(db, "messages", session_id, paging, decode)
+
+
+async def mailbox(db: Database, session_id: str, paging: Paging) -> Page[WaitingMessage]:
+    """The messages that wait to join a session's history, in the order sent."""
+
+    def decode(row: Row) -> WaitingMessage:
+        check_row_format(row.format)
+        return WaitingMessage(
+            session_id=session_id,
+            message=message_from(loads(row.body), row.role, None, row.sent_at),
+            mode=row.mode,
+            sent_at=moment(row.sent_at),
+            at=moment(row.due_at) if row.timer else None,
+            key=row.name,
+            unless_message=row.unless_message,
+            held=row.held,
+        )
+
+    return await _page_of_session(db, "mailbox", session_id, paging, decode)
+
+
+async def owed_results(db: Database, filters: JsonObject, paging: Paging) -> Page[OwedResult]:
+    """The results that `on_result` has yet to take, oldest first."""
+
+    def decode(row: Row) -> OwedResult:
+        return OwedResult(
+            session_id=row.id,
+            run_id=row.run_id,
+            agent=row.agent,
+            status=row.status,
+            idempotency_key=result_key(row.run_id, row.end_version),
+            attempts=row.attempts,
+            error=row.error,
+            parked=row.parked,
+            created_at=moment(row.created_at),
+        )
+
+    return await _page(db, "owed_results", filters, paging, decode)
 
 
 async def checkpoints(db: Database, session_id: str, paging: Paging) -> Page[Checkpoint]:

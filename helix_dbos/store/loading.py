@@ -140,6 +140,7 @@ def _session(session_id: str, row: Row, details: JsonObject) -> Session:
     session.staged = {call["call_id"]: rows.staged_call(call) for call in details["staged"] or ()}
     session.inherited_writes = any(staged.writes for staged in session.staged.values())
     session.questions = {asked["call_id"]: rows.question(asked) for asked in details["questions"] or ()}
+    session.mail_due = row.mail_due
     session.asked = set(details["asked"] or ())
     session.state = fold_changes(from_jsonb(row.state), row.changes.split("\n") if row.changes else [])
     session.state_lag = len(row.changes or "")
@@ -194,6 +195,7 @@ async def live_checkpoints(db: Queryable, key: int, version: int) -> list[Stored
     return [
         StoredCheckpoint(
             id=row.id,
+            kind=row.kind,
             version=row.version,
             message_count=row.message_count,
             stream_head=row.stream_head,

@@ -5,7 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from helix_dbos.store.database import DriverFailure
+from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError
+from helix_dbos.store.database import Database, DriverFailure, Parameters, Row
 
 T = TypeVar("T")
 
@@ -32,3 +33,24 @@ async def waiting_for_locks(attempt: Callable[[str], Awaitable[T]], *, blocked: 
                 raise
         await asyncio.sleep(pause)
         patience, pause = _LATER_PATIENCE, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+async def repeat_until_known(db: Database, action: str, statement: str, parameters: Parameters) -> list[Row]:
+    """Make a write that takes a `patience` and is safe to repeat, also when its reply is lost."""
+    lost = False
+    for _ in range(3):
+        try:
+            return await waiting_for_locks(
+                lambda patience: db.execute(statement, {**parameters, "patience": patience})
+            )
+        except DriverFailure as failure:
+            if failure.kind in ("size", "rejected"):
+                raise failure.as_error(action) from failure.cause
+            lost, last = lost or failure.kind == "lost", failure
+            if failure.locked:
+                break
+    if lost:
+        raise CommitOutcomeUnknownError(f"Could not {action} for certain: {last.reason}.") from last.cause
+    raise CommitNotAppliedError(
+        f"Could not {action}, because {last.reason}. Nothing was written. {last.advice('send it again')}"
+    ) from last.cause

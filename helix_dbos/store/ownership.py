@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from helix_dbos.errors import CommitNotAppliedError, CommitOutcomeUnknownError
 from helix_dbos.session.codec import moment
 from helix_dbos.session.formats import SESSION_FORMAT
 from helix_dbos.session.model import Stop
-from helix_dbos.store.database import Database, DriverFailure, query
-from helix_dbos.store.locks import waiting_for_locks
+from helix_dbos.store.database import Database, query
+from helix_dbos.store.locks import repeat_until_known
 from helix_dbos.store.queries import load_queries
 
 SQL = load_queries("ownership")
@@ -102,22 +101,7 @@ async def current_epochs(db: Database, run_ids: Sequence[str], *, ended_within: 
 async def request_stop(db: Database, key: int, run_id: str, stop: Stop) -> list[str] | None:
     """Flag a run and all beneath it. Returns the sessions flagged, or `None` if the run is no longer current."""
     parameters = {"key": key, "run": run_id, "request": stop.column, "overrides": stop.kind == "abort"}
-    lost = False
-    for _ in range(3):  # Being tied to its run, a stop is safe to send again.
-        try:
-            [row] = await waiting_for_locks(
-                lambda patience: db.execute(SQL["request_stop"], parameters | {"patience": patience})
-            )
-            asked: list[str] | None = row.asked
-            return asked
-        except DriverFailure as failure:
-            if failure.kind in ("size", "rejected"):
-                raise failure.as_error("stop the run") from failure.cause
-            lost, last = lost or failure.kind == "lost", failure
-            if failure.locked:
-                break
-    if lost:
-        raise CommitOutcomeUnknownError(f"The stop may not have been stored: {last.reason}.") from last.cause
-    raise CommitNotAppliedError(
-        f"The stop was not stored, because {last.reason}. {last.advice('send it again')}"
-    ) from last.cause
+    # Being tied to its run, a stop is safe to send again.
+    [row] = await repeat_until_known(db, "store the stop", SQL["request_stop"], parameters)
+    asked: list[str] | None = row.asked
+    return asked

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import Engine, event
@@ -21,6 +21,11 @@ class PoolSizes:
     idle_seconds: float
     set_by: str = "pool_size"
     """What to raise for larger ones."""
+
+    @property
+    def for_results(self) -> "PoolSizes":
+        """The sizes under which `on_result` gets a pool like the tools'."""
+        return replace(self, tools=max(self.tools // 2, 1))
 
     @staticmethod
     def of(pool_size: int, connection_limit: int | None) -> "PoolSizes":

@@ -30,6 +30,12 @@ async def expire_voids(db: Database, age: timedelta, limit: int) -> int:
     return int(row.expired)
 
 
+async def expire_signals(db: Database, age: timedelta, limit: int) -> int:
+    """Drop some signals that are at least `age` old and that no call still waits for, and return how many."""
+    [row] = await query(db, "expire signals", SQL["expire_signals"], age=age, limit=limit)
+    return int(row.expired)
+
+
 async def expire_child_stops(db: Database, age: timedelta) -> list[str]:
     """Give up the stops that nobody has delivered in `age`, and return their children's ids."""
     return [row.child_id for row in await query(db, "expire old stops", SQL["expire_child_stops"], age=age)]

@@ -1,13 +1,14 @@
 """Reading one run: where its chunks lie, and how it ended."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import NotFoundError, no_session
-from helix_dbos.results import AnswerResult, RunResult, Status, finish_reason_of
+from helix_dbos.results import AnswerResult, RunResult, Status
 from helix_dbos.session.checkpoints import point_after
 from helix_dbos.session.codec import from_jsonb
-from helix_dbos.session.formats import check_row_format, decoding, usage_from
+from helix_dbos.session.formats import decoding
 from helix_dbos.session.ids import is_uuid
 from helix_dbos.store import rows
 from helix_dbos.store.database import Database, Row, query
@@ -54,26 +55,17 @@ async def read_run(db: Database, session_id: str, run_id: str | None = None) -> 
     if row.end_version is None:
         return RunRecord(row.run_id, row.agent, row.status, None)
     with decoding(f"Run '{row.run_id}'"):
-        check_row_format(row.format)
-        output, error = rows.output_and_error(row.outcome and loads(row.outcome))
         if row.state:
             state = from_jsonb(row.state)
         else:  # A later run has changed it, so this run's is rebuilt from the checkpoints.
             state = point_after(await live_checkpoints(db, row.key, row.end_version)).state
-        reply = rows.stored_message(session_id, loads(row.reply)) if row.reply else None
-        result = RunResult(
-            session_id=session_id,
-            run_id=row.run_id,
-            status=row.status,
-            text=reply.text if reply else "",
-            output=output,
-            state=state,
-            usage=usage_from(row.usage, row.more_usage),
-            pending=[rows.question(asked).public(session_id) for asked in loads(row.questions or "[]")],
-            error=error,
-            finish_reason=finish_reason_of(reply),
-        )
-    return RunRecord(row.run_id, row.agent, row.status, result)
+        return RunRecord(row.run_id, row.agent, row.status, rows.run_result(session_id, row, state))
+
+
+async def runs_after(db: Database, run_ids: Sequence[str]) -> dict[int, str | None]:
+    """For those of these runs that another has followed, by index: its id. A deleted run has `None`."""
+    found = await query(db, "look for later runs", SQL["later"], runs=list(run_ids))
+    return {row.place: row.run_id for row in found}
 
 
 async def has_paused(db: Database, run_id: str) -> bool:

@@ -11,9 +11,11 @@ from helix_dbos.errors import (
     CommitOutcomeUnknownError,
     CommitStoppedError,
     HelixError,
+    MailboxFullError,
     RunSupersededError,
     StaleStateError,
 )
+from helix_dbos.mail import MAX_TIMERS, MAX_WAITING
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
 from helix_dbos.session.sizes import SizeCheck
@@ -28,9 +30,13 @@ _MAX_SENDS = 5
 _MAX_STATEMENT_BYTES = 2**30 - 2**20  # Past 1 GiB, Postgres just drops the connection.
 
 
+class MailWithdrawnError(StaleStateError):
+    """A commit was to read a message that no longer waits. Plan it again."""
+
+
 @dataclass(slots=True, kw_only=True, eq=False)
 class Write:
-    """A commit or a staging write, encoded and measured. Send it again after a transport error."""
+    """A commit, a staging write or a post, encoded and measured. Send it again after a transport error."""
 
     session: Session
     statement: str
@@ -42,7 +48,8 @@ class Write:
     """The value that a size refusal from Postgres is about, and its bytes."""
     applied: Callable[[int, str], None]
     """Brings the session in memory up to date, given its key and the id of the attempt that landed."""
-    staging: bool = False
+    checkpointed: bool = True
+    """Whether it is a commit. Any other write is read back from its own row."""
     unsettled: tuple[str, BaseException] | None = None
     """An attempt that may yet land, and how it failed. No other is sent until it is settled."""
     refusals: int = 0
@@ -122,7 +129,7 @@ async def settle(db: Database, write: Write) -> bool:
         "attempt": attempt,
         "key": write.session.key,
         "id": write.session.id,
-        "staged": write.staging,
+        "staged": not write.checkpointed,
     }
     try:
         [row] = await waiting_for_locks(
@@ -137,6 +144,7 @@ async def settle(db: Database, write: Write) -> bool:
         write.refusals += 1
         return False
     _conclude(write, answer, attempt)
+    write.session.mail_due = True  # The reply that would have said was lost.
     return True
 
 
@@ -147,7 +155,8 @@ def decide(read_back: JsonObject, header: JsonObject) -> str | None:
     now = read_back["session"] or {"key": 0, "version": 0}
     if "epoch" in header and any(now.get(name) != header[name] for name in ("run", "epoch", "owner")):
         return "superseded"
-    return None if (now["key"], now["version"]) == (header["session"], header["version"]) else "stale"
+    pinned = header.get("version", now["version"])
+    return None if (now["key"], now["version"]) == (header["session"], pinned) else "stale"
 
 
 def _conclude(write: Write, answer: str, attempt: str) -> None:
@@ -159,10 +168,14 @@ def _conclude(write: Write, answer: str, attempt: str) -> None:
             raise RunSupersededError(f"{name} is no longer run by this process.")
         case "stopped":
             raise CommitStoppedError(f"{name} was asked to stop before this commit.")
-    write.applied(int(answer), attempt)
+    key, *news = answer.split()
+    write.applied(int(key), attempt)
+    write.session.mail_due = "mail" in news or (write.session.mail_due and not write.checkpointed)
 
 
 def _definite(write: Write, failure: DriverFailure) -> HelixError:
+    if refusal := _mail_refusal(write.session.id, failure.sqlstate):
+        return refusal
     if failure.kind == "size":
         return write.largest[0].refused_by_postgres(write.largest[1])
     if failure.kind == "rejected":
@@ -170,3 +183,21 @@ def _definite(write: Write, failure: DriverFailure) -> HelixError:
     return CommitNotAppliedError(
         f"Nothing was written, because {failure.reason}. {failure.advice('send it again')}"
     )
+
+
+def _mail_refusal(session_id: str, sqlstate: str | None) -> HelixError | None:
+    """The mail effects refuse a write by raising, which undoes the effects before them."""
+    name = f"Session '{session_id}'"
+    match sqlstate:
+        case "HX001":
+            return MailboxFullError(
+                f"{name} has {MAX_WAITING} messages waiting, which is all that a mailbox holds. "
+                "Answer or resume the session, or withdraw some."
+            )
+        case "HX002":
+            return MailboxFullError(
+                f"{name} has {MAX_TIMERS} timers, which is all that it may. Withdraw one, or replace one by its key."
+            )
+        case "HX003":
+            return MailWithdrawnError(f"{name} had a message withdrawn just now. Read it again.")
+    return None

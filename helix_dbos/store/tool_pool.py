@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
 
 from helix_dbos import metrics
 from helix_dbos.errors import SetupError
+from helix_dbos.store.app_transaction import TOOL_SESSION
 from helix_dbos.store.database import Database, DriverFailure, connection_options
 from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.store.pools import IdleConnections, PoolSizes
@@ -53,6 +54,12 @@ class ToolPool:
         if self._idle is not None:
             self._idle.give_up()
 
+    def new_session(self) -> AsyncSession:
+        """A session that connects when it is first used, and takes no turn."""
+        if not isinstance(session := self._factory(), AsyncSession):
+            raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
+        return session
+
     async def close(self) -> None:
         if self._engine is not None:
             await self._engine.dispose()
@@ -72,6 +79,7 @@ class ToolPool:
                 await self._take(turn, asked_at, patience)
                 stack.callback(turn.release)
             transaction = await self._begin(tag, repeated, asked_at, patience)
+            transaction.session.info[TOOL_SESSION] = session_id
             stack.callback(self._note_freed)
             stack.push_async_callback(transaction.close)
             metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "tools"})
@@ -116,9 +124,7 @@ class ToolPool:
 
     async def _begin(self, tag: str, repeated: bool, asked_at: float, patience: float) -> ToolTransaction:
         while True:
-            transaction = ToolTransaction(self._db, self._factory())
-            if not isinstance(transaction.session, AsyncSession):
-                raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
+            transaction = ToolTransaction(self._db, self.new_session())
             try:
                 await transaction.begin(f"helix-dbos {tag}", repeated=repeated)
                 return transaction

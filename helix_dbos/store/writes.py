@@ -7,7 +7,7 @@ from operator import attrgetter
 from helix_dbos.limits import StoreLimits
 from helix_dbos.session.codec import message_body
 from helix_dbos.session.commits import Commit
-from helix_dbos.session.effects.base import Effect, Encoding
+from helix_dbos.session.effects.base import Effect, Encoding, LooseEffect
 from helix_dbos.session.effects.history import RebuildIndex
 from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.effects.state import SaveState
@@ -111,12 +111,21 @@ def measure_writes(
 
 
 def encode_staging(
-    session: Session, call_id: str, staged: StagedCall, limits: StoreLimits, chunks: Sequence[NewChunk] = ()
+    session: Session,
+    call_id: str,
+    staged: StagedCall,
+    limits: StoreLimits,
+    chunks: Sequence[NewChunk] = (),
+    effects: Sequence[LooseEffect] = (),
 ) -> Write:
     """Encode a call's start mark or result. A stop does not refuse it: work that was done is kept."""
     check, writes = measure_writes(session, call_id, staged, limits)
     batch = number(session, chunks)
-    call = {"call": call_id, "starts": staged.starts, "wave": staged.group, "final": staged.final}
+    call: JsonObject = {"call": call_id, "starts": staged.starts, "wave": staged.group, "final": staged.final}
+    if staged.wait is not None:
+        call["wait"] = dumps(staged.wait.to_json()).decode()
+    if effects:
+        call["effects"] = [{effect.name: effect.arguments(session.id, limits)} for effect in effects]
 
     def applied(key: int, attempt: str) -> None:
         batch.apply(session)
@@ -134,7 +143,7 @@ def encode_staging(
         batch=batch,
         largest=(check, len(writes)),
         applied=applied,
-        staging=True,
+        checkpointed=False,
     )
 
 

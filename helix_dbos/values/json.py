@@ -58,6 +58,14 @@ def check_id(value: object, what: str) -> str:
     return text
 
 
+def optional_id(value: object, what: str) -> str | None:
+    return None if value is None else check_id(value, what)
+
+
+def optional_object(value: object, what: str) -> JsonObject | None:
+    return None if value is None else to_json_object(value, what)
+
+
 def to_json_value(
     value: object,
     what: str,

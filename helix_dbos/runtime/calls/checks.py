@@ -7,6 +7,7 @@ from helix_dbos.context import CallContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor, Waiting
 from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.calls.waits import begin_any_wait, go_on_waiting
 from helix_dbos.runtime.tasks import call_user
 from helix_dbos.session import outcomes
 from helix_dbos.session.outcomes import Outcome
@@ -15,6 +16,8 @@ from helix_dbos.tools import Tool
 
 async def check_and_run(call: OpenCall, tool: Tool, executor: ToolExecutor[Any]) -> Result:
     """Run a call, unless something settles it or holds it up first."""
+    if wait := call.scope.session.wait_of(call.call):
+        return await go_on_waiting(call, wait)
     if settled := _answered(call):
         return Finished(executor.check_answer(call, tool, settled))
     if call.call.problem is not None:
@@ -33,7 +36,7 @@ async def check_and_run(call: OpenCall, tool: Tool, executor: ToolExecutor[Any])
         refusal = executor.refuse_restart(call, tool) or await _before_call(call)
         if refusal is not None:
             return Finished(refusal)
-    return await executor.run(call, tool, arguments)
+    return await begin_any_wait(call, await executor.run(call, tool, arguments))
 
 
 def without_tool(call: OpenCall, tool_names: Iterable[str]) -> Outcome:
@@ -46,7 +49,8 @@ def without_tool(call: OpenCall, tool_names: Iterable[str]) -> Outcome:
 
 
 def _answered(call: OpenCall) -> Outcome | None:
-    return outcomes.answered(call.call, call.question) if call.question else None
+    question = call.scope.session.question_of(call.call)
+    return outcomes.answered(call.call, question) if question else None
 
 
 def _unusable(call: OpenCall, problem: str) -> Outcome:

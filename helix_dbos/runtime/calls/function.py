@@ -3,20 +3,26 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from helix_dbos.context import ToolContext
+from helix_dbos.errors import InvalidInputError
 from helix_dbos.messages import OUTPUT
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor
 from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.calls.own_mail import OwnMail
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.run.user_code import context_of
 from helix_dbos.runtime.tasks import call_user
 from helix_dbos.session import outcomes, stream
+from helix_dbos.session.ids import lifted_id
+from helix_dbos.session.model import Wait
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.tools import FunctionTool, Tool
 from helix_dbos.values.json import Json, dumps, to_json_value
+from helix_dbos.waits import WaitFor
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
@@ -42,7 +48,7 @@ async def invoke(
 ) -> Outcome:
     """Call the tool's function. `finish` is awaited after it, and counts as a part of it."""
     scope, call_id = call.scope, call.call.tool_call_id
-    emitter = _Emitter(scope, call_id)
+    emitter, mail = _Emitter(scope, call_id), OwnMail(call)
     context = context_of(
         ToolContext,
         scope.session,
@@ -54,23 +60,37 @@ async def invoke(
         approval=call.approval,
         _emit=emitter.emit,
         _db=db,
+        _mail=mail,
     )
 
     async def body() -> Outcome:
         returned = await call_user(tool.function, **tool.keywords(arguments, context))
-        if tool.finishes and (completion := scope.agent.completion):
+        wait = _wait(call, tool, returned) if isinstance(returned, WaitFor) else None
+        if wait is not None:
+            result = None
+        elif tool.finishes and (completion := scope.agent.completion):
             result = completion.tool.normalized(completion.tool.output.store(returned, "result"))
         else:
             result = to_json_value(returned, "result", shown=True)
         writes = context._draft.writes()
         if finish is not None:
             await finish()
-        return outcomes.succeeded(call.call, result, writes, {OUTPUT: True} if tool.finishes else None)
+        outcome = outcomes.succeeded(call.call, result, writes, {OUTPUT: True} if tool.finishes else None)
+        return replace(outcome, effects=mail.effects, wait=wait) if mail.effects or wait else outcome
 
     try:
         return await call.attempt(body, tool.timeout)
     finally:
-        emitter.open = False
+        emitter.open = mail.open = False
+
+
+def _wait(call: OpenCall, tool: FunctionTool, returned: WaitFor) -> Wait:
+    if tool.finishes:
+        raise InvalidInputError(
+            "A tool with finishes=True must return the output, and so cannot return WaitFor."
+        )
+    call_id = call.call.tool_call_id
+    return Wait(returned.key, returned.seconds, lifted_id(call_id, "signal") if call.question else call_id)
 
 
 class _Emitter:

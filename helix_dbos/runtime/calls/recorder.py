@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from helix_dbos.errors import CommitNotAppliedError, HelixError, RunSupersededError, StateSizeExceededError
+from helix_dbos.errors import (
+    CommitNotAppliedError,
+    HelixError,
+    MailboxFullError,
+    RunSupersededError,
+    StateSizeExceededError,
+)
 from helix_dbos.messages import ToolCall
 from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.runtime.run.stages import CallInfo
 from helix_dbos.session import outcomes, stream
+from helix_dbos.session.effects.base import LooseEffect
 from helix_dbos.session.model import StagedCall
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.session.planners.writes import folded_state
@@ -62,12 +69,14 @@ class Recorder:
             return await self._store(place, outcome)
         except StateSizeExceededError as refusal:
             return await self._store(place, outcomes.too_large(call, refusal))
+        except MailboxFullError as refusal:
+            return await self._store(place, outcomes.write_lost(call, refusal))
         except HelixError as error:
             if isinstance(error, CommitNotAppliedError) and place.approved:
                 raise RunFailure(error, rerun=call.tool_call_id) from error
             if error.code == "state_store_rejected" and place.approved:
                 return self._hold(place, outcomes.write_lost(call, error))
-            if not self._closed:
+            if not (self._closed or outcome.effects or outcome.wait):
                 self._hold(place, outcome)  # The run fails, but its history says what the tool did.
             raise
 
@@ -91,12 +100,11 @@ class Recorder:
         async with self._folding if place.approved and size else nullcontext():
             if place.approved and size:
                 await self._check_folded(call, staged)
-            if transaction is None and self._may_skip_staging(size):
+            if not (transaction or outcome.effects or outcome.wait) and self._may_skip_staging(size):
                 return self._hold(place, outcome)
-            await self._stage(
-                call, staged, [stream.tool_end(session.progress.step, outcome.message)], transaction
-            )
-        self._outstanding -= 1
+            chunks = [] if outcome.wait else [stream.tool_end(session.progress.step, outcome.message)]
+            await self._stage(call, staged, chunks, outcome.effects, transaction)
+        self._outstanding -= not outcome.wait
         return outcome
 
     def _may_skip_staging(self, write_size: int) -> bool:
@@ -107,8 +115,11 @@ class Recorder:
     def _staged(
         self, place: Place, outcome: Outcome, *, final: bool = False, stored: bool = True
     ) -> StagedCall:
-        starts = self._session.starts_of(place.info.call)
-        return StagedCall(starts, outcome.message, outcome.writes, place.group, final, stored)
+        before = self._session.staged.get(place.info.call.tool_call_id, StagedCall())
+        if before.wait is not None:  # Its writes were stored with the wait, and stay however that ends.
+            return replace(before, result=outcome.message, wait=None, stored=stored)
+        result = None if outcome.wait else outcome.message
+        return StagedCall(before.starts, result, outcome.writes, place.group, final, stored, outcome.wait)
 
     def _hold(self, place: Place, outcome: Outcome) -> Outcome:
         self._check_open()
@@ -126,10 +137,15 @@ class Recorder:
         await check_state_fits(self._scope.db, check, state, self._limits.max_state_bytes)
 
     async def _stage(
-        self, call: ToolCall, staged: StagedCall, chunks: Sequence[NewChunk], through: Queryable | None = None
+        self,
+        call: ToolCall,
+        staged: StagedCall,
+        chunks: Sequence[NewChunk],
+        effects: Sequence[LooseEffect] = (),
+        through: Queryable | None = None,
     ) -> None:
         self._check_open()
-        await self._scope.journal.stage(call.tool_call_id, staged, chunks, through=through)
+        await self._scope.journal.stage(call.tool_call_id, staged, chunks, effects=effects, through=through)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
-from helix_dbos.errors import CommitNotAppliedError, StateSizeExceededError
+from helix_dbos.errors import CommitNotAppliedError, MailboxFullError, StateSizeExceededError
 from helix_dbos.runtime.calls.executor import MAX_STARTS, Finished, Result, Stored, ToolExecutor
 from helix_dbos.runtime.calls.function import invoke
 from helix_dbos.runtime.calls.open_call import OpenCall
@@ -59,6 +59,8 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
                 return Stored(await call.recorder.commit_with(call.place, outcome, transaction))
             except StateSizeExceededError as refusal:
                 return Finished(outcomes.too_large(call.call, refusal))
+            except MailboxFullError as refusal:
+                return Finished(outcomes.write_lost(call.call, refusal))
             except CommitNotAppliedError:
                 return None
 

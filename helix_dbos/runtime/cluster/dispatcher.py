@@ -1,9 +1,10 @@
 """Giving workflows to the runs that have none, and attending to stops and deadlines."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.cluster.chores import Chore
 from helix_dbos.runtime.cluster.worker import Worker
 from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
@@ -32,7 +33,8 @@ class RunDispatcher:
         *,
         again: float,
         carry_out_stop: Callable[[str], Awaitable[None]],
-        expire_questions: Callable[[str], Awaitable[None]],
+        attend_to_questions: Callable[[str], Awaitable[None]],
+        chores: Sequence[Chore],
     ) -> None:
         self._db = db
         self._worker = worker
@@ -42,14 +44,19 @@ class RunDispatcher:
         self._background = background
         self._again = again
         self._carry_out_stop = carry_out_stop
-        self._expire_questions = expire_questions
+        self._attend_to_questions = attend_to_questions
+        self._chores = chores
         self._for_slots = Turns(db, [name for name in agents if name not in queues.limits], again=again)
         self._for_queues = Turns(db, list(queues.limits), again=again)
 
     async def dispatch(self) -> None:
         """Go on until nothing more can be taken."""
         while self._worker.accepting:
-            waiting, due = await dispatch.look(self._db)
+            found = await dispatch.look(self._db)
+            waiting, due = "waiting" in found, "due" in found
+            for chore in self._chores:
+                if chore.name in found:
+                    chore.wake.set()
             self._worker.runs_wait = waiting
             if not waiting:
                 self._worker.users_waiting.clear()
@@ -80,7 +87,7 @@ class RunDispatcher:
         await self._start([due for due in runs if due.agent not in self._queues.limits])
         for due in batch:
             if due.stopping or due.paused:
-                attend = self._carry_out_stop if due.stopping else self._expire_questions
+                attend = self._carry_out_stop if due.stopping else self._attend_to_questions
                 attending = logged("attend to a paused or stopped run", attend(due.lease.session_id))
                 await self._background.briefly(attending)
         await self._enqueue([due for due in runs if due.agent in self._queues.limits])

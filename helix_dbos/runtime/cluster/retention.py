@@ -65,6 +65,7 @@ class Retention:
             return Expired(0, voids, 0)
         age = _checked(age)
         runs = await _in_batches(partial(retention.expire_chunks, db, age))
+        await _in_batches(partial(retention.expire_signals, db, age))
         cutoff = datetime.now(UTC) - max(age, self._longest_period)
         return Expired(runs, voids, await _in_batches(partial(self._workflows.expire, cutoff)))
 
@@ -73,7 +74,8 @@ class Retention:
     ) -> Pruned:
         """Delete each root session, with its children and DBOS rows, if all of them finished `older_than` ago.
 
-        A tree with a running or paused session stays, and so does one that wakes meanwhile. `progress` gets the
+        A tree stays if a session in it is running or paused, has a timer or owes a result, or wakes meanwhile.
+        `progress` gets the
         totals after each batch. With `dry_run`, nothing is deleted and the totals say what would be.
         """
         age, total, after = _checked(older_than), Pruned(), 0

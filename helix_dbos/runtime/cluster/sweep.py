@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from helix_dbos import metrics
+from helix_dbos.runtime.cluster.chores import Chore
 from helix_dbos.runtime.cluster.dispatcher import RunDispatcher
 from helix_dbos.runtime.cluster.heartbeat import Heartbeat
 from helix_dbos.runtime.cluster.retention import Retention
@@ -15,7 +16,7 @@ from helix_dbos.runtime.tasks import Background, log_for
 from helix_dbos.store import dispatch, ownership
 from helix_dbos.store.database import Database
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.2
 _BACKLOG_SECONDS = 5
 _QUEUED_PER_PASS = 100
 _LAST_STEP_SECONDS = 60
@@ -32,6 +33,7 @@ class Sweep:
     heartbeat: Heartbeat
     retention: Retention
     agents: Sequence[str]
+    chores: Sequence[Chore]
     failover_after: float
     _tidy: asyncio.Event = field(default_factory=asyncio.Event)
     _replica_died: bool = True  # One may have, before this one began.
@@ -46,6 +48,8 @@ class Sweep:
         )
         tasks.repeat("expire old rows", self.retention.expire, self.retention.interval)
         tasks.repeat("measure the backlog", self._measure_backlog, _BACKLOG_SECONDS)
+        for chore in self.chores:
+            tasks.spawn(chore.serve())
 
     async def _check_held(self) -> None:
         if self.worker.held:

@@ -19,7 +19,7 @@ from helix_dbos.hooks import (
     StateChange,
 )
 from helix_dbos.limits import Usage
-from helix_dbos.messages import Message
+from helix_dbos.messages import APPENDED, Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.agents import LoadedAgent
@@ -79,7 +79,7 @@ class _HookCaller:
         self._failed: list[list[Json]] = []
         history = scope.session.history
         own = [message for message in history.messages if message.run_id == scope.session.run_id]
-        self._taken_over = any(message.role == "assistant" for message in own)
+        self._taken_over = any(one.role == "assistant" and not one.metadata.get(APPENDED) for one in own)
         self._announced = history.end - (0 if self._taken_over else len(own))
 
     async def _fire(self, name: str, event: RunContext) -> None:

@@ -26,7 +26,7 @@ from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.child import ChildLink, RemoteDelegate
 from helix_dbos.wire.frames import ChunkFrame, Truncated
 
-_ANNOUNCED_BY_THE_ROOT = ("tool_approval_request", "client_tool_request")
+_ANNOUNCED_BY_THE_ROOT = tuple(stream.REQUESTS.values())
 
 
 class SubAgentExecutor(ToolExecutor[Delegate]):
@@ -219,6 +219,7 @@ class _Delegation:
             expires_at=pending.expires_at,
             own_clock=self._remote_stops is None,
             result_schema=pending.result_schema,
+            signal_key=pending.signal_key,
             via=(call_id, pending.tool_call_id),
         )
 

@@ -12,6 +12,7 @@ from helix_dbos.runtime.streams.feed import Feed
 from helix_dbos.runtime.streams.flusher import Flusher
 from helix_dbos.runtime.tasks import log_for, through_outages, uninterrupted
 from helix_dbos.session.commits import Commit
+from helix_dbos.session.effects.base import LooseEffect
 from helix_dbos.session.model import Progress, Session, StagedCall
 from helix_dbos.session.stream import Batch, NewChunk, number
 from helix_dbos.store.database import Database, Queryable
@@ -136,12 +137,13 @@ class Journal:
         staged: StagedCall,
         chunks: Sequence[NewChunk] = (),
         *,
+        effects: Sequence[LooseEffect] = (),
         through: Queryable | None = None,
     ) -> None:
         """Stage a mark or a result. `through` is a tool's transaction, which gets a single attempt."""
         await self._write(
             lambda buffered: encode_staging(
-                self.session, call_id, staged, self._limits, [*buffered, *chunks]
+                self.session, call_id, staged, self._limits, [*buffered, *chunks], effects
             ),
             through,
         )

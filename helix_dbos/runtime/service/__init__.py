@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.lists import Lists
+from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
 from helix_dbos.runtime.service.sessions import Sessions
+from helix_dbos.runtime.service.signals import Signals
 from helix_dbos.runtime.service.stops import Stops
 
 
@@ -16,6 +18,8 @@ class Service:
 
     entries: Entries
     answers: Answers
+    mail: Mailboxes
+    signals: Signals
     stops: Stops
     sessions: Sessions
     reads: Reads

@@ -21,10 +21,16 @@ from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import Background, log_for
 from helix_dbos.session.model import Question, Session
-from helix_dbos.session.planners.answering import answers_commit, check_answer, check_result_type, timeouts
+from helix_dbos.session.planners.answering import (
+    answers_commit,
+    check_answer,
+    check_result_type,
+    signalled,
+    timeouts,
+)
 from helix_dbos.session.planners.opening import upgraded_state
 from helix_dbos.session.planners.writes import folded_state
-from helix_dbos.store import loading
+from helix_dbos.store import loading, signals
 from helix_dbos.store.database import Database
 from helix_dbos.store.runs import answer_under
 from helix_dbos.values.json import JsonObject, check_id, check_session_id
@@ -69,10 +75,10 @@ class Answers:
         given = _Given(check_id(call_id, "The tool call id"), answer, from_parent)
         return await self._enter(check_session_id(session_id), given)
 
-    async def expire(self, session_id: str) -> None:
-        """Answer a session's overdue calls with a timeout."""
+    async def attend(self, session_id: str) -> None:
+        """Answer a session's calls whose signals have come, and those that are overdue."""
         if refusal := (await self._enter(session_id, None)).refusal:
-            log_for(session_id, "").warning("A call timed out, but the session cannot go on: %s", refusal)
+            log_for(session_id, "").warning("A wait has ended, but the session cannot go on: %s", refusal)
 
     async def _enter(self, session_id: str, given: _Given | None) -> Submitted:
         async def open_run() -> JsonObject:
@@ -107,7 +113,7 @@ class Answers:
             return Submitted(AnswerResult("unknown_tool_call"))
         waiting = {question.call_id: question for question in session.unanswered()}
         # A sub-agent's deadlines are kept by its root, which took this answer in time.
-        answers = {} if from_parent else timeouts(session, datetime.now(UTC))
+        answers = {} if from_parent else await self._without_caller(session)
         result = AnswerResult("already_completed")
         if given is not None and given.call_id in waiting and given.call_id not in answers:
             self._check(session, waiting[given.call_id], given)
@@ -119,9 +125,25 @@ class Answers:
         await self.committer.commit(session, answers_commit(answers))
         return Submitted(result)
 
+    async def _without_caller(self, session: Session) -> dict[str, Answer]:
+        """The answers that signals and the clock have given."""
+        now = datetime.now(UTC)
+        with before_any_write():
+            came = await signals.find(
+                self.db, {one.signal_key for one in session.unanswered() if one.signal_key}
+            )
+        return timeouts(session, now) | signalled(session, came)
+
     def _check(self, session: Session, question: Question, given: _Given) -> None:
         most, most_in_all = self.settings.result_limit, self.settings.limits.max_state_bytes
-        check_answer(session, question, given.answer, max_bytes=most, max_total_bytes=most_in_all)
+        check_answer(
+            session,
+            question,
+            given.answer,
+            max_bytes=most,
+            max_total_bytes=most_in_all,
+            passed_down=given.from_parent,
+        )
         if not given.from_parent:  # The root has taken it, so a child can only record it as a failure.
             check_result_type(
                 (agent.definition for agent in self.committer.agents.values()), question, given.answer

@@ -80,7 +80,7 @@ class Committer:
             if runner is not None:
                 runner.abandon()
             raise
-        session.state_checked = agent is not None and (kind != "answer" or session.state_checked)
+        session.state_checked = session.shape is not None  # Its planner then had the agent's type.
         if worker and runner:
             worker.start(runner, child=child, session=session)
         elif worker:

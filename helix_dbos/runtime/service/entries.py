@@ -19,12 +19,14 @@ from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, Started,
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.tasks import Background
 from helix_dbos.session.entry import Entry
+from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
 from helix_dbos.session.planners.opening import EntryPlanner, new_session, not_theirs, refusal
 from helix_dbos.store import loading
 from helix_dbos.store.app_transaction import AppTransaction
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import KeyedRun
+from helix_dbos.store.mail import due_mail
 from helix_dbos.values.json import JsonObject
 
 
@@ -45,12 +47,9 @@ class Entries:
 
     async def enter(self, entry: Entry, transaction: AppTransaction | None = None) -> Started:
         """Begin a run, in the caller's transaction if there is one."""
+        if transaction is not None:
+            check_not_in_workflow()
         if (step_key := functions.next_step_key()) is not None:
-            if transaction is not None:
-                raise InvalidInputError(
-                    "transaction= cannot be used in the body of a DBOS workflow, where a replay would return a run "
-                    "that was rolled back. Put the transaction and the entry in one step."
-                )
             entry = replace(entry, idempotency_key=entry.idempotency_key or step_key)
 
         async def open_run() -> JsonObject:
@@ -127,23 +126,46 @@ class Entries:
             raise refused
         agent = await self.committer.prepared(session.agent)
         session.shape = agent.state if agent else None
-        planner = EntryPlanner(entry, session)
+        planner = EntryPlanner(entry, session, mail=await self._mail_before(entry, session, transaction))
         if entry.rewinds:
             with before_any_write():
                 checkpoints = await loading.live_checkpoints(
                     transaction or self.db, session.key, session.version
                 )
             planner = replace(planner, checkpoints=checkpoints)
+        return await self.open_planned(planner, transaction)
+
+    async def open_planned(self, planner: EntryPlanner, transaction: AppTransaction | None) -> Started:
+        entry, session = planner.entry, planner.session
         try:
             return await self.committer.open_run(session, entry.kind, planner.plan, transaction)
         except (StateSizeExceededError, InvalidInputError, CorruptRowError) as error:
             writes = any(staged.writes for staged in session.staged.values())
-            if entry.rewinds or entry.parts is None or not (writes and session.open_calls()):
+            if entry.rewinds or not (entry.parts or planner.mail) or not (writes and session.open_calls()):
                 raise
             # The open step's writes must not keep the session from ever taking a message.
             return await self.committer.open_run(
                 session, entry.kind, replace(planner, dropped=error).plan, transaction
             )
+
+    async def _mail_before(
+        self, entry: Entry, session: Session, transaction: AppTransaction | None
+    ) -> list[Mail]:
+        """What was sent before a new message goes in ahead of it, except the timers that this message withdraws."""
+        if not session.mail_due or entry.parts is None or entry.rewinds:
+            return []
+        with before_any_write():
+            due = await due_mail(transaction or self.db, session.key, released=True)
+        return [mail for mail in due if not mail.unless_message]
+
+
+def check_not_in_workflow() -> None:
+    """Call this for a verb that was given the app's transaction."""
+    if functions.in_host_workflow():
+        raise InvalidInputError(
+            "transaction= cannot be used in the body of a DBOS workflow, where a replay would return a run "
+            "that was rolled back. Put the transaction and the entry in one step."
+        )
 
 
 def _repeat(entry: Entry, session: Session, first: KeyedRun) -> Started:

@@ -5,8 +5,18 @@ from typing import Any, get_args
 
 from helix_dbos.agent import Agent
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.mail import WaitingMessage
 from helix_dbos.messages import Message
-from helix_dbos.results import Checkpoint, Page, PendingCall, PendingKind, RunInfo, SessionInfo, Status
+from helix_dbos.results import (
+    Checkpoint,
+    OwedResult,
+    Page,
+    PendingCall,
+    PendingKind,
+    RunInfo,
+    SessionInfo,
+    Status,
+)
 from helix_dbos.store import listing
 from helix_dbos.store.database import Database
 from helix_dbos.store.listing import Paging
@@ -32,6 +42,17 @@ class Lists:
 
     async def runs(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[RunInfo]:
         return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit))
+
+    async def mailbox(
+        self, session_id: str, *, cursor: str | None = None, limit: int
+    ) -> Page[WaitingMessage]:
+        return await listing.mailbox(self.db, check_session_id(session_id), Paging(cursor, limit))
+
+    async def owed_results(
+        self, *, parked: bool, cursor: str | None = None, limit: int, **filters: Any
+    ) -> Page[OwedResult]:
+        checked = _checked_filters(filters) | {"parked": bool(parked)}
+        return await listing.owed_results(self.db, checked, Paging(cursor, limit))
 
     async def sessions(self, *, cursor: str | None = None, limit: int, **filters: Any) -> Page[SessionInfo]:
         return await listing.sessions(self.db, _checked_filters(filters), Paging(cursor, limit))

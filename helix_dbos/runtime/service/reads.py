@@ -2,25 +2,34 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from pydantic import TypeAdapter
 
-from helix_dbos.errors import InvalidInputError, ResultTimeoutError, StreamDropError, StreamTruncatedError
+from helix_dbos.chunks import Chunk, RunEnded
+from helix_dbos.errors import (
+    InvalidInputError,
+    ResultTimeoutError,
+    StreamDropError,
+    StreamTruncatedError,
+    no_session,
+)
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.results import PendingCall, RunResult, Snapshot
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.cluster.worker import Worker
 from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.streams.feed import Feed, Watch
+from helix_dbos.runtime.streams.waiters import Waiters
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load, load_existing
 from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run
 from helix_dbos.values.json import JsonObject, check_session_id
-from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, one_by_one
+from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, chunks_of, one_by_one
 
 
 @dataclass
@@ -29,6 +38,7 @@ class Reads:
     feed: Feed
     agents: Mapping[str, LoadedAgent]
     worker: Worker | None
+    later_runs: Waiters[str, str | None]
 
     async def run(self, session_id: str, run_id: str | None = None) -> RunRecord:
         """How a run stands now, by default the current one."""
@@ -127,6 +137,37 @@ class Reads:
         """Whether an entry with this key has opened a run of the session."""
         loaded = await load(self.db, session_id, "none", idempotency_key=idempotency_key)
         return loaded is not None and loaded.repeated is not None
+
+    async def next_run(self, session_id: str, run_id: str) -> str:
+        """Wait for the run that follows one, and return its id."""
+        if (later := await self.later_runs.wait(run_id)) is None:
+            raise no_session(session_id)
+        return later
+
+    async def follow(
+        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """The chunks of a run and of every later one, with a `RunEnded` after each. It never ends by itself."""
+        run = await find_run(self.db, check_session_id(session_id), run_id)
+        run_id, cursor = run.run_id, run.start_sequence if from_sequence is None else from_sequence
+        while True:
+            opened = await through_outages(
+                partial(self.frames, session_id, from_sequence=cursor, run_id=run_id)
+            )
+            async with aclosing(chunks_of(opened)) as chunks:
+                async for chunk in chunks:
+                    cursor = chunk.sequence
+                    yield chunk
+            ended = await through_outages(partial(find_run, self.db, session_id, run_id))
+            if ended.entry != "create":
+                yield RunEnded(
+                    sequence=cursor,
+                    agent_id=session_id,
+                    agent_type=ended.agent,
+                    run_id=run_id,
+                    status=ended.status,
+                )
+            run_id = await self.next_run(session_id, run_id)
 
     async def frames(
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None

@@ -1,4 +1,4 @@
-"""Forking and deleting whole sessions."""
+"""Forking and deleting whole sessions, and waking their parked results."""
 
 import asyncio
 import uuid
@@ -15,11 +15,11 @@ from helix_dbos.runtime.tasks import Background, logged
 from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.model import Stop
 from helix_dbos.session.planners.forking import checkpoints_up_to, ending_at, plan_fork, run_that_ends_at
-from helix_dbos.store import family
+from helix_dbos.store import family, results
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import live_checkpoints, load, load_existing
 from helix_dbos.store.runs import find_run, read_run
-from helix_dbos.values.json import JsonObject, check_id, check_session_id
+from helix_dbos.values.json import JsonObject, check_id, check_session_id, optional_id
 
 _STOP_SECONDS = 2
 
@@ -68,6 +68,11 @@ class Sessions:
             raise RunStartRejectedError(
                 f"Session '{fork_id}' already exists, or the checkpoint was retired just now."
             ) from error
+
+    async def redeliver(self, session_id: str | None, run_id: str | None) -> int:
+        """Have parked results tried again, and return how many there were."""
+        named = optional_id(session_id, "The session id"), optional_id(run_id, "The run id")
+        return await results.redeliver(self.db, *named)
 
     async def delete(self, session_id: str) -> None:
         """Abort a session's tree, and remove it with its DBOS rows."""

@@ -39,6 +39,8 @@ class Encoding:
     state_lag: int
     state_size: int
     added: list[Message] = field(default_factory=list)
+    measured: set[str] = field(default_factory=set)
+    """The ids of messages that met the size limits when they were sent, and so cannot be refused now."""
     messages: bytes = b""
     changes: bytes = b""
     state: bytes = b""
@@ -68,3 +70,17 @@ class Effect(ABC):
     @abstractmethod
     def apply(self, session: Session) -> None:
         """Do in memory what its SQL function did in the database."""
+
+
+class LooseEffect(Effect):
+    """An effect that changes nothing in memory, and so can also be stored with a call's result."""
+
+    @abstractmethod
+    def arguments(self, session_id: str, limits: StoreLimits) -> Json:
+        """See `Effect.encode`."""
+
+    def encode(self, encoding: Encoding) -> Json:
+        return self.arguments(encoding.session.id, encoding.limits)
+
+    def apply(self, session: Session) -> None:
+        pass

@@ -47,7 +47,8 @@ def _line(message: Message, encoding: Encoding) -> bytes:
             return f"staged {at} {call_id}".encode()
     body = message_body(message)
     # A failure is bounded, and so is an answer that a stop closes its step with. No limit may refuse those.
-    if message.role != "tool" or (encoding.kind == "step" and not message.metadata.get(TOOL_FAILED)):
+    limited = message.role != "tool" or (encoding.kind == "step" and not message.metadata.get(TOOL_FAILED))
+    if limited and message.id not in encoding.measured:
         what = "The model's reply" if message.role == "assistant" else "The message"
         operation = "append" if message.role == "user" else encoding.operation
         SizeCheck(what, operation, session.id).check(len(body), encoding.limits.max_message_bytes)

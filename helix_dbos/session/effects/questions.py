@@ -22,7 +22,7 @@ class AskQuestions(Effect):
         together.check(sum(map(len, requests)), encoding.limits.max_state_bytes)
         return [
             {"id": asked.call_id, "kind": asked.kind, "request": request.decode()}
-            | {"at": asked.created_at, "until": asked.expires_at}
+            | {"at": asked.created_at, "until": asked.expires_at, "signal": asked.signal_key}
             for asked, request in zip(self.questions, requests, strict=True)
         ]
 

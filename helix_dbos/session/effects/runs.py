@@ -12,7 +12,8 @@ from helix_dbos.session.model import ParentRun, Session
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.values.json import Json, JsonObject, dumps
 
-EntryKind: TypeAlias = Literal["start", "resume", "retry", "answer", "fork"]
+EntryKind: TypeAlias = Literal["start", "resume", "retry", "answer", "fork", "create"]
+"""A `create` run is empty. It makes a session for a timer to wait in, and no list shows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,8 @@ class OpenRun(Effect):
     idempotency_key: str | None = None
     fingerprint: str | None = None
     parent: ParentRun | None = None
+    said: bool = False
+    """Whether its entry brings a message of its own."""
 
     def precondition(self) -> JsonObject:
         parent = self.parent
@@ -36,7 +39,7 @@ class OpenRun(Effect):
 
     def encode(self, encoding: Encoding) -> Json:
         run = {"id": self.run_id, "entry": self.entry, "owner": self.owner, "after": encoding.session.head}
-        return run | {"key": self.idempotency_key, "fingerprint": self.fingerprint}
+        return run | {"key": self.idempotency_key, "fingerprint": self.fingerprint, "said": self.said}
 
     def apply(self, session: Session) -> None:
         session.run_id, session.owner, session.epoch = self.run_id, self.owner, 1

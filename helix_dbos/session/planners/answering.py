@@ -20,10 +20,18 @@ from helix_dbos.values.shapes import Shape
 
 
 def check_answer(
-    session: Session, question: Question, answer: Answer, *, max_bytes: int, max_total_bytes: int | None
+    session: Session,
+    question: Question,
+    answer: Answer,
+    *,
+    max_bytes: int,
+    max_total_bytes: int | None,
+    passed_down: bool = False,
 ) -> None:
     """Refuse an answer of the wrong kind, the wrong shape, or too large a size."""
     what = f"Call '{question.call_id}' of tool '{question.tool_name}'"
+    if question.kind == "signal" and not passed_down:
+        raise InvalidInputError(f"{what} waits for a signal, which only the app can give, with signal().")
     if question.kind == "approval" and answer.kind in ("result", "error"):
         raise InvalidInputError(f"{what} waits for an approval or a denial, not for a result.")
     if question.kind == "client" and answer.kind in ("approved", "denied"):
@@ -58,6 +66,16 @@ def timeouts(session: Session, now: datetime) -> dict[str, Answer]:
     """An answer for each question whose time has run out."""
     overdue = (asked for asked in session.unanswered() if asked.expires_at and asked.expires_at <= now)
     return {asked.call_id: Answer("timeout") for asked in overdue}
+
+
+def signalled(session: Session, signals: Mapping[str, Answer]) -> dict[str, Answer]:
+    """An answer for each question whose signal came in time, however late anyone has noticed."""
+    return {
+        asked.call_id: signal
+        for asked in session.unanswered()
+        if asked.signal_key and (signal := signals.get(asked.signal_key))
+        if asked.expires_at is None or signal.at <= asked.expires_at
+    }
 
 
 def answers_commit(answers: Mapping[str, Answer], opening: OpenRun | None = None) -> Commit:

@@ -85,7 +85,8 @@ def _final_message(
             return staged.result, staged.stored
         outcome = outcomes.write_lost(call, refusal, committed=staged.final)
     else:
-        settled = question and outcomes.answered(call, question)
+        awaited = session.question_of(call)
+        settled = awaited and outcomes.answered(call, awaited)
         outcome = settled or outcomes.not_executed(call, cause, started=session.starts_of(call) > 0)
     return outcome.noting(question).message, False
 
@@ -157,7 +158,7 @@ def failure_commit(
     dropped = [
         call_id
         for call_id, staged in session.staged.items()
-        if refusal and staged.result and not staged.final
+        if refusal and (staged.result or staged.wait) and not staged.final
     ]
     closed = close_step(session, cause, refusal=refusal, abort_children=True)
     return closed.commit("failed", dropped, *effects, **options)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from helix_dbos.errors import NotFoundError
+from helix_dbos.errors import InvalidInputError, NotFoundError
+from helix_dbos.messages import APPENDED
 from helix_dbos.results import RunResult
 from helix_dbos.session import outcomes
 from helix_dbos.session.checkpoints import StoredCheckpoint, point_after
@@ -19,6 +20,10 @@ def checkpoints_up_to(
     source: Session, checkpoints: Sequence[StoredCheckpoint], checkpoint_id: str
 ) -> Sequence[StoredCheckpoint]:
     for count, checkpoint in enumerate(checkpoints, 1):
+        if checkpoint.id == checkpoint_id and not checkpoint.message_count:
+            raise InvalidInputError(
+                f"Session '{source.id}' had no message yet at that checkpoint. Choose a later one."
+            )
         if checkpoint.id == checkpoint_id:
             return checkpoints[:count]
     raise NotFoundError(
@@ -30,7 +35,8 @@ def checkpoints_up_to(
 def run_that_ends_at(source: Session, count: int) -> str | None:
     """The run whose last message is the history's `count`th, if that is a reply."""
     last, later = source.history.at(count - 1), source.history.messages[count:]
-    ends_here = last.role == "assistant" and all(message.run_id != last.run_id for message in later)
+    own = (message for message in later if not message.metadata.get(APPENDED))
+    ends_here = last.role == "assistant" and all(message.run_id != last.run_id for message in own)
     return last.run_id if ends_here else None
 
 

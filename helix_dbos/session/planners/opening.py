@@ -14,16 +14,19 @@ from helix_dbos.limits import Usage
 from helix_dbos.messages import DEPTH, HIDDEN, INTERRUPTED, Message, Text
 from helix_dbos.session import stream
 from helix_dbos.session.checkpoints import StoredCheckpoint, point_after
-from helix_dbos.session.commits import Commit, append_messages, truncate_messages
+from helix_dbos.session.commits import Commit, append_messages, commit_state, truncate_messages
 from helix_dbos.session.effects.base import Effect
 from helix_dbos.session.effects.history import AppendMessages
+from helix_dbos.session.effects.mail import PostMail, ReadMail
 from helix_dbos.session.effects.questions import CloseQuestions
-from helix_dbos.session.effects.runs import OpenRun
+from helix_dbos.session.effects.runs import EndRun, OpenRun
 from helix_dbos.session.effects.staging import RebaseWrites, Unstage
-from helix_dbos.session.effects.state import SetAttributes
+from helix_dbos.session.effects.state import SaveState, SetAttributes
 from helix_dbos.session.entry import Entry
+from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
 from helix_dbos.session.planners.closing import close_step, has_child
+from helix_dbos.session.planners.mail import announcements, messages_of, ready_for_request
 from helix_dbos.session.planners.writes import changes_between, rebased_writes, state_commit
 from helix_dbos.session.stream import NewChunk
 from helix_dbos.session.window import Fact
@@ -99,23 +102,29 @@ class EntryPlanner:
     """Plans the commit of an entry that `refusal` has let through.
 
     An entry that rewinds needs the session's live `checkpoints` and its whole history. `dropped` is the error that
-    made us discard the open step's state writes, if any.
+    made us discard the open step's state writes, if any. `mail` was sent before the entry, and goes in ahead of
+    its message. It may also be all that the entry has to say.
     """
 
     entry: Entry
     session: Session
     checkpoints: Sequence[StoredCheckpoint] = ()
     dropped: HelixError | None = None
+    mail: Sequence[Mail] = ()
 
     def plan(self, opening: OpenRun) -> Commit:
         entry = self.entry
         keyed = replace(
-            opening, idempotency_key=entry.idempotency_key, fingerprint=entry.fingerprint, parent=entry.parent
+            opening,
+            idempotency_key=entry.idempotency_key,
+            fingerprint=entry.fingerprint,
+            parent=entry.parent,
+            said=entry.parts is not None,
         )
-        effects = [keyed, self._attributes()]
+        effects = [keyed, ReadMail(self.mail), self._attributes()]
         if entry.kind == "retry":
             return self._retry(effects)
-        if entry.parts is None and self.session.open_calls():
+        if entry.parts is None and not self.mail and self.session.open_calls():
             state = self._state(self.session.state)
             return state_commit("resume", self.session, state, *effects, counters={"usage": Usage()})
         effects.append(CloseQuestions(list(self.session.questions)))
@@ -123,34 +132,43 @@ class EntryPlanner:
 
     def _attributes(self) -> SetAttributes:
         entry, session = self.entry, self.session
-        same_context = entry.context is None or not changes_between(session.context, entry.context)
+        same_context = entry.context is None or not (
+            self.mail or changes_between(session.context, entry.context)
+        )
         metadata = None
         if entry.metadata:
             assert session.metadata is not None
-            merged = session.metadata | entry.metadata
-            metadata = merged if changes_between(session.metadata, merged) else None
+            from_mail = {key: value for mail in self.mail for key, value in (mail.metadata or {}).items()}
+            merged = session.metadata | from_mail | entry.metadata
+            metadata = merged if from_mail or changes_between(session.metadata, merged) else None
         return SetAttributes(None if same_context else entry.context, metadata)
 
     def _new_turn(self, effects: list[Effect]) -> Commit:
         session, said = self.session, self._messages()
         closing = close_step(session, "a new message came first", refusal=self.dropped)
         state = self._state(closing.state)
-        changes = changes_between(session.state, state)
+        changes, announced = changes_between(session.state, state), announcements(session, self.mail)
         if not (changes or closing.messages or session.staged):
-            return append_messages(self.entry.kind, said, *effects, counters=_NEW_TURN)
+            return append_messages(self.entry.kind, said, *effects, chunks=announced, counters=_NEW_TURN)
         commit = replace(closing, state=state, changes=changes).commit(
             self.entry.kind,
             list(session.staged),
             *effects,
             then=said,
-            chunks=self._patches(closing.state, state),
+            chunks=[*self._patches(closing.state, state), *announced],
             counters=_NEW_TURN,
         )
         return replace(commit, operation="state")
 
     def _retry(self, effects: list[Effect]) -> Commit:
-        """Go back to just before the failure. What was staged stays, and is announced again."""
-        session, good = self.session, self.checkpoints[:-1]
+        """Go back to just before the failure. What was staged stays, and is announced again.
+
+        What has been appended since goes back to the mailbox, and joins the history again between steps.
+        """
+        session, checkpoints = self.session, self.checkpoints
+        *good, failure = checkpoints[: max(n for n, one in enumerate(checkpoints, 1) if one.kind != "append")]
+        later = session.history.messages[failure.message_count :]
+        effects = [*effects, *(PostMail(Mail(message=one, mode="append"), "retry") for one in later)]
         point = point_after(good)
         state = self._state(point.state)
         results = [staged.result for staged in session.staged.values() if staged.result]
@@ -185,14 +203,14 @@ class EntryPlanner:
         return truncate_messages(self.entry.kind, point, state, *effects, chunks=chunks, counters=_NEW_TURN)
 
     def _messages(self) -> list[Message]:
-        if self.entry.parts is not None:
-            message = Message("user", self.entry.parts)
-            return [replace(message, id=self.entry.message_id) if self.entry.message_id else message]
-        if self.session.history.last.metadata.get(
-            INTERRUPTED
-        ):  # No provider takes a request that ends on a reply.
+        entry, sent = self.entry, messages_of(self.session, self.mail)
+        if entry.parts is not None:
+            message = Message("user", entry.parts)
+            return [*sent, replace(message, id=entry.message_id) if entry.message_id else message]
+        latest = sent[-1] if sent else self.session.history.last
+        if latest.metadata.get(INTERRUPTED):  # No provider takes a request that ends on a reply.
             return [Message("user", (Text("Go on from where you were interrupted."),), {HIDDEN: True})]
-        return []
+        return [*sent, *ready_for_request(latest)]
 
     def _state(self, stored: JsonObject) -> JsonObject:
         """The caller's keys over the stored state, checked against the agent's type if it is known here."""
@@ -207,6 +225,23 @@ class EntryPlanner:
 
     def _patches(self, before: JsonObject, after: JsonObject) -> list[NewChunk]:
         return stream.state_patches(self.session.progress.step, changes_between(before, after))
+
+
+def first_mail_commit(entry: Entry, session: Session, mail: Mail, opening: OpenRun) -> Commit:
+    """Create a session for a message: with a turn that reads it or, for a timer, with none."""
+    if mail.at is None:
+        turn = EntryPlanner(entry, session, mail=[mail]).plan(opening)
+        run, *others = sorted(turn.effects, key=lambda effect: not isinstance(effect, OpenRun))
+        return replace(turn, effects=[run, PostMail(mail, "caller"), *others])
+    state = with_keys(session.shape, {}, {}) if session.shape else {}
+    return commit_state(
+        "create",
+        opening,
+        PostMail(mail, "caller"),
+        SetAttributes(mail.context, mail.metadata),
+        SaveState(state, changes_between({}, state)),
+        EndRun("completed"),
+    )
 
 
 def _rewound(kept: Sequence[StoredCheckpoint]) -> NewChunk:

@@ -9,8 +9,11 @@ from helix_dbos.session.commits import Commit, append_messages, commit_state
 from helix_dbos.session.effects.base import Effect
 from helix_dbos.session.effects.questions import AskQuestions, CloseQuestions
 from helix_dbos.session.effects.runs import EndRun
+from helix_dbos.session.effects.staging import RebaseWrites
+from helix_dbos.session.effects.state import SaveState
 from helix_dbos.session.model import Question, Session
 from helix_dbos.session.planners.closing import ClosedStep
+from helix_dbos.session.planners.writes import changes_between, folded_state
 from helix_dbos.tools import Tool
 
 
@@ -47,7 +50,15 @@ def pause_commit(session: Session, questions: Sequence[Question], now: datetime)
     """End the run until these questions are answered. The step stays open."""
     asked = [question.asked_at(now) for question in questions]
     chunks = [stream.question_asked(session.progress.step, question) for question in asked]
-    return commit_state("paused", AskQuestions(asked), EndRun("paused"), chunks=chunks)
+    effects = AskQuestions(asked), EndRun("paused")
+    if not any(staged.wait and staged.writes for staged in session.staged.values()):
+        return commit_state("paused", *effects, chunks=chunks)
+    # A wait may last for days, so what its tool wrote is shown now, and not when the step closes.
+    state = folded_state(session)
+    changes = changes_between(session.state, state)
+    folded = RebaseWrites({call_id: [] for call_id, staged in session.staged.items() if staged.writes})
+    chunks = [*stream.state_patches(session.progress.step, changes), *chunks]
+    return commit_state("paused", SaveState(state, changes), folded, *effects, chunks=chunks)
 
 
 def parallel_groups(calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[list[ToolCall]]:

@@ -5,7 +5,11 @@
 -- All that an idle worker asks at each tick.
 SELECT (SELECT true FROM {schema}.agent_sessions WHERE {is_waiting} ORDER BY agent, coalesce(user_id, '') LIMIT 1) AS waiting,
     (SELECT true FROM {schema}.agent_sessions WHERE coalesce(due_at, guarded_due_at) <= now() AND NOT {is_waiting}
-        ORDER BY coalesce(due_at, guarded_due_at) LIMIT 1) AS due;
+        ORDER BY coalesce(due_at, guarded_due_at) LIMIT 1) AS due,
+    (SELECT true FROM {schema}.agent_sessions WHERE mail_due_at <= now() AND status IN ('completed', 'failed', 'interrupted')
+        ORDER BY mail_due_at LIMIT 1) AS mail,
+    (SELECT true FROM {schema}.agent_signals WHERE NOT announced ORDER BY created_at LIMIT 1) AS signals,
+    (SELECT true FROM {schema}.agent_results WHERE due_at <= now() ORDER BY due_at LIMIT 1) AS results;
 
 -- name: survey
 -- What a worker asks less often.

@@ -50,6 +50,20 @@ SELECT position AS page_key, to_json(m)::text AS message FROM {schema}.agent_mes
 WHERE session = {session_key} AND position > coalesce(%(cursor)s::bigint, -1)
 ORDER BY position LIMIT %(limit)s;
 
+-- name: mailbox
+SELECT key AS page_key, format, role, mode, name, timer, unless_message, held, body::text,
+    to_json(sent_at) AS sent_at, to_json(due_at) AS due_at
+FROM {schema}.agent_mail WHERE session = {session_key} AND body IS NOT NULL AND key > coalesce(%(cursor)s::bigint, -1)
+ORDER BY key LIMIT %(limit)s;
+
+-- name: owed_results
+SELECT o.key AS page_key, s.id, o.run_id::text, o.end_version, o.agent, o.status, o.attempts, o.error,
+    o.due_at IS NULL AS parked, to_json(o.created_at) AS created_at
+FROM {schema}.agent_results o JOIN {schema}.agent_sessions s ON s.key = o.session
+WHERE {session_filters} AND (%(parked)s::boolean IS NULL OR o.due_at IS NULL)
+    AND o.key > coalesce(%(cursor)s::bigint, -1)
+ORDER BY o.key LIMIT %(limit)s;
+
 -- name: checkpoints
 SELECT version AS page_key, id::text, run_id::text, kind, step, message_count, changes::text, format,
     to_json(created_at) AS created_at
@@ -62,5 +76,5 @@ SELECT r.start_version AS page_key, r.id::text, r.entry, coalesce(r.status, s.st
     r.claims, r.start_sequence, r.end_sequence, r.outcome::text, r.format,
     to_json(r.started_at) AS started_at, to_json(r.ended_at) AS ended_at
 FROM {schema}.agent_runs r JOIN {schema}.agent_sessions s ON s.key = r.session
-WHERE r.session = {session_key} AND r.start_version > coalesce(%(cursor)s::bigint, -1)
+WHERE r.session = {session_key} AND r.entry <> 'create' AND r.start_version > coalesce(%(cursor)s::bigint, -1)
 ORDER BY r.start_version LIMIT %(limit)s;

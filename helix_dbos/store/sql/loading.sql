@@ -5,12 +5,13 @@
 -- `window` says which messages to read: 'all', 'turn' for the current turn's, or 'none'.
 SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
+    EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
     s.message_count, w.base, s.indexed_version = s.version AS indexed,
     s.context::text, CASE WHEN CAST(%(metadata)s AS boolean) THEN s.metadata::text END AS metadata, t.state::text,
     json_build_object(
         'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
         'staged', (SELECT json_agg(g) FROM (
-            SELECT format, call_id, starts, result, writes::text, wave, final
+            SELECT format, call_id, starts, result, writes::text, wave, final, wait
             FROM {schema}.agent_staging WHERE session = s.key) g),
         'questions', (SELECT json_agg(p ORDER BY key) FROM {schema}.agent_pending p WHERE session = s.key AND NOT settled),
         'asked', (SELECT json_agg(call_id) FROM {schema}.agent_pending WHERE session = s.key),
@@ -48,7 +49,7 @@ SELECT EXISTS (SELECT FROM {schema}.agent_sessions WHERE id = %(private)s) OR EX
         AND EXISTS (SELECT FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s))) AS private;
 
 -- name: live_checkpoints
-SELECT id::text, version, message_count, stream_head, step, changes::text, format
+SELECT id::text, kind, version, message_count, stream_head, step, changes::text, format
 FROM {schema}.agent_checkpoints
 WHERE session = CAST(%(key)s AS bigint) AND version <= CAST(%(version)s AS bigint) AND NOT retired
 ORDER BY version;

@@ -37,17 +37,29 @@ DELETE FROM {schema}.agent_child_stops WHERE child_id = ANY (ARRAY(
     SELECT child_id FROM {schema}.agent_child_stops WHERE created_at <= now() - %(age)s FOR UPDATE SKIP LOCKED))
 RETURNING child_id;
 
+-- name: expire_signals
+WITH removed AS (
+    DELETE FROM {schema}.agent_signals WHERE key = ANY (ARRAY(
+        SELECT key FROM {schema}.agent_signals g WHERE announced AND created_at <= now() - %(age)s AND NOT EXISTS (
+            SELECT FROM {schema}.agent_pending WHERE signal_key = g.key AND listed AND NOT settled AND answer IS NULL)
+        ORDER BY created_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED))
+    RETURNING 1
+)
+SELECT count(*) AS expired FROM removed;
+
 -- name: is_idle
-status IN ('completed', 'failed', 'interrupted') AND updated_at <= now() - %(age)s
+-- A session `s` that has nothing more to do: no mail but what a stop has held, and no result to deliver.
+status IN ('completed', 'failed', 'interrupted') AND s.updated_at <= now() - %(age)s AND mail_due_at IS NULL
+    AND NOT EXISTS (SELECT FROM {schema}.agent_results WHERE session = s.key)
 
 -- name: scan_roots
 SELECT max(key) AS last, array_agg(key ORDER BY key) FILTER (WHERE parent IS NULL AND {is_idle}) AS roots
-FROM (SELECT * FROM {schema}.agent_sessions WHERE key > %(after)s ORDER BY key LIMIT %(limit)s) page;
+FROM (SELECT * FROM {schema}.agent_sessions WHERE key > %(after)s ORDER BY key LIMIT %(limit)s) s;
 
 -- name: with_trees
 WITH RECURSIVE tree AS (
     SELECT key AS root, key, version, {is_idle} AS idle
-    FROM {schema}.agent_sessions WHERE key = ANY (%(roots)s::bigint[])
+    FROM {schema}.agent_sessions s WHERE key = ANY (%(roots)s::bigint[])
     UNION ALL SELECT tree.root, s.key, s.version, {is_idle}
     FROM {schema}.agent_sessions s JOIN tree ON s.parent = tree.key
 )
@@ -61,6 +73,7 @@ WITH RECURSIVE tree AS (
 {with_trees}, locked AS MATERIALIZED (
     SELECT key, version FROM {schema}.agent_sessions
     WHERE key = ANY (ARRAY(SELECT key FROM tree WHERE root NOT IN (SELECT root FROM tree WHERE NOT idle)))
+        AND mail_due_at IS NULL
     FOR UPDATE SKIP LOCKED
 ), whole AS (
     SELECT root, array_agg(key) AS keys FROM tree LEFT JOIN locked USING (key)

@@ -31,3 +31,12 @@ SELECT p.answer::text,
     (SELECT id::text FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s) AS run_id
 FROM {schema}.agent_sessions s JOIN {schema}.agent_pending p ON p.session = s.key
 WHERE s.id = %(id)s AND p.call_id = %(call)s AND p.answer IS NOT NULL;
+
+-- name: later
+SELECT asked.n - 1 AS place, later.id::text AS run_id
+FROM unnest(%(runs)s::uuid[]) WITH ORDINALITY asked (id, n)
+LEFT JOIN LATERAL (SELECT session, start_version FROM {schema}.agent_runs WHERE id = asked.id LIMIT 1) r ON true
+LEFT JOIN LATERAL (
+    SELECT id FROM {schema}.agent_runs WHERE session = r.session AND start_version > r.start_version
+    ORDER BY start_version LIMIT 1) later ON true
+WHERE r.session IS NULL OR later.id IS NOT NULL;

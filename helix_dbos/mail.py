@@ -1,0 +1,59 @@
+"""What `send` returns, and what a mailbox lists."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Generic, Literal, Protocol, TypeAlias
+
+from helix_dbos.messages import Message
+from helix_dbos.results import Output, RunResult, State
+
+SendMode: TypeAlias = Literal["steer", "queue"]
+MailMode: TypeAlias = Literal["steer", "queue", "append"]
+
+MAX_WAITING = 1000
+MAX_TIMERS = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaitingMessage:
+    """A message that is not in the history yet. `at` is a timer's time. A stop has `held` it, if that is set."""
+
+    session_id: str
+    message: Message
+    mode: MailMode
+    sent_at: datetime
+    at: datetime | None = None
+    key: str | None = None
+    unless_message: bool = False
+    held: bool = False
+
+    @property
+    def message_id(self) -> str:
+        return self.message.id
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+    @property
+    def author(self) -> str | None:
+        return self.message.author
+
+
+class SentSource(Protocol):
+    """Where a `Sent` reads from."""
+
+    async def __call__(self, session_id: str, message_id: str, timeout: float | None, /) -> RunResult: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Sent(Generic[State, Output]):
+    """A message that is durable. Dropping this handle does not withdraw it."""
+
+    session_id: str
+    message_id: str
+    _source: SentSource = field(repr=False, compare=False)
+
+    async def result(self, timeout: float | None = None) -> RunResult[State, Output]:
+        """Wait for the run that reads the message. Raises `NotFoundError` if the message is withdrawn."""
+        return await self._source(self.session_id, self.message_id, timeout)

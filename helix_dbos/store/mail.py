@@ -1,0 +1,102 @@
+"""Reading and changing mailboxes. Mail leaves one for the history only in a commit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from helix_dbos.errors import no_session
+from helix_dbos.limits import StoreLimits
+from helix_dbos.session.codec import from_jsonb, message_from
+from helix_dbos.session.effects.mail import PostMail
+from helix_dbos.session.formats import SESSION_FORMAT, check_row_format, check_session_format, decoding
+from helix_dbos.session.ids import new_id
+from helix_dbos.session.mail import Mail
+from helix_dbos.session.model import Session
+from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.session.stream import Batch
+from helix_dbos.store.database import Database, Queryable, Row, query
+from helix_dbos.store.locks import repeat_until_known
+from helix_dbos.store.queries import load_queries
+from helix_dbos.store.sending import Write
+from helix_dbos.values.json import loads
+
+SQL = load_queries("mail")
+_BYTES_PER_COMMIT = 32_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Addressee:
+    """As much of a session as a sender needs. `earlier` is the id and fingerprint of mail that was sent before."""
+
+    session: Session
+    earlier: tuple[str, str | None] | None
+
+
+async def find_addressee(db: Queryable, session_id: str, mail: Mail) -> Addressee | None:
+    named = {"message_id": mail.message.id, "key": mail.idempotency_key, "metadata": bool(mail.metadata)}
+    if not (found := await query(db, "read the session", SQL["addressee"], id=session_id, **named)):
+        return None
+    [row] = found
+    check_session_format(session_id, row.format)
+    session = Session.new(session_id, row.agent)
+    session.key, session.user_id, session.delegated = row.key, row.user_id, row.delegated
+    session.metadata = row.metadata and from_jsonb(row.metadata)
+    return Addressee(session, row.message_id and (row.message_id, row.fingerprint))
+
+
+def encode_post(session: Session, mail: Mail, limits: StoreLimits) -> Write:
+    """A write that is pinned to no version, so that it disturbs no run and no run refuses it."""
+    if mail.metadata and session.metadata is not None:
+        merged = SizeCheck("The metadata", "state", session.id)
+        merged.jsonb(session.metadata | mail.metadata, limits.max_state_bytes)
+    effect = PostMail(mail, "caller")
+    arguments = effect.arguments(session.id, limits)
+    return Write(
+        session=session,
+        statement=SQL["post"],
+        header={"session": session.key, "key": mail.idempotency_key, "effects": [{effect.name: arguments}]},
+        values={},
+        batch=Batch(0, [], session.progress),
+        largest=(SizeCheck("The message", "append", session.id), len(arguments["body"])),
+        applied=lambda key, attempt: None,
+        checkpointed=False,
+    )
+
+
+async def due_mail(db: Queryable, key: int, *, steering: bool = False, released: bool = False) -> list[Mail]:
+    """What can join a session's history now, in order. A run that is `steering` gets none that waits for its end."""
+    named = {"session": key, "steering": steering, "released": released, "bytes": _BYTES_PER_COMMIT}
+    found = await query(db, "read the mailbox", SQL["due"], **named)
+    with decoding("The mailbox"):
+        return list(map(_mail, found))
+
+
+def _mail(row: Row) -> Mail:
+    check_row_format(row.format)
+    return Mail(
+        message=message_from(loads(row.body), row.role),
+        mode=row.mode,
+        unless_message=row.unless_message,
+        context=row.context and from_jsonb(row.context),
+        metadata=row.metadata and from_jsonb(row.metadata),
+    )
+
+
+async def withdraw(db: Database, session_id: str, message_id: str | None, key: str | None) -> bool:
+    """Whether such a message was waiting. The row remembers the attempt, so a lost reply is asked for again."""
+    named = {"id": session_id, "message_id": message_id, "name": key, "attempt": new_id()}
+    if not (found := await repeat_until_known(db, "withdraw the message", SQL["withdraw"], named)):
+        raise no_session(session_id)
+    return bool(found[0].withdrawn)
+
+
+async def take_sessions(db: Database, agents: Sequence[str], *, again: float, limit: int) -> list[str]:
+    """The ids of some idle sessions whose mail is due. Nobody else is given them for `again` seconds."""
+    named = {"agents": " ".join(agents), "again": float(again), "limit": limit, "format": SESSION_FORMAT}
+    return [row.id for row in await query(db, "find due mail", SQL["take_sessions"], **named)]
+
+
+async def fates(db: Database, messages: Sequence[tuple[str, str]]) -> dict[int, str | None]:
+    """For those of these (session, message) ids that no longer wait, by index: the run that read each, if any."""
+    sessions, ids = map(list, zip(*messages, strict=True))
+    found = await query(db, "read the mailbox", SQL["fates"], sessions=sessions, messages=ids)
+    return {row.place: row.run_id for row in found}

@@ -1,0 +1,25 @@
+-- name: add_in_transaction
+-- It locks no session, so the app's transaction holds no run up.
+INSERT INTO {schema}.agent_signals (key, attempt, payload)
+VALUES (%(key)s, CAST(%(attempt)s AS uuid), CAST(%(payload)s AS json)) ON CONFLICT (key) DO NOTHING RETURNING key;
+
+-- name: add
+-- The wait is for a transaction that has added the same key.
+INSERT INTO {schema}.agent_signals (key, attempt, payload)
+SELECT %(key)s, %(attempt)s::uuid, %(payload)s::json FROM set_config('lock_timeout', %(patience)s, true)
+ON CONFLICT (key) DO NOTHING RETURNING key;
+
+-- name: first
+SELECT attempt::text FROM {schema}.agent_signals WHERE key = %(key)s;
+
+-- name: announce
+SELECT {schema}.agent_announce_v1(%(key)s) AS sessions;
+
+-- name: announce_all
+-- In no fixed order, so that keys whose sessions are locked cannot keep the others waiting.
+SELECT cardinality({schema}.agent_announce_v1(key)) AS woken FROM (
+    SELECT key FROM (SELECT key FROM {schema}.agent_signals WHERE NOT announced ORDER BY created_at LIMIT 10 * %(limit)s) oldest
+    ORDER BY random() LIMIT %(limit)s) chosen;
+
+-- name: payloads
+SELECT key, format, payload::text, to_json(created_at) AS created_at FROM {schema}.agent_signals WHERE key = ANY (%(keys)s);

@@ -1,0 +1,26 @@
+"""What a tool returns in order to wait for something outside."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from helix_dbos.limits import check_seconds
+from helix_dbos.values.json import check_id
+
+
+@dataclass(frozen=True, slots=True)
+class WaitFor:
+    """Return it from a tool, and the call's result is the payload of `signal(key)`. The run pauses until then.
+
+    After `timeout`, in seconds or as a `timedelta`, the call fails instead.
+    """
+
+    key: str
+    timeout: float | timedelta | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", check_id(self.key, "A signal's key"))
+        check_seconds(self.seconds, "The timeout of WaitFor")
+
+    @property
+    def seconds(self) -> float | None:
+        return self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout
