@@ -54,6 +54,7 @@ class ResultDelivery:
         self._settings = settings
         self._pool = pool
         self._under_way: set[Attempt] = set()
+        self._taking = asyncio.Lock()
         self._renewing = asyncio.Lock()
         self._upkeep = Background()
         self._calls = Background()
@@ -102,14 +103,19 @@ class ResultDelivery:
             await asyncio.sleep(0.02)
 
     async def _deliver_due(self) -> bool:
-        if not self._handlers or (room := _MOST_AT_ONCE - len(self._under_way)) <= 0:
-            return False
-        lease = self._settings.failover_after
-        taken, more = await results.take(self._db, list(self._handlers), lease=lease, limit=room)
-        for attempt in taken:
-            self._under_way.add(attempt)
-            self._calls.spawn(logged("deliver a result", self._deliver(attempt)))
-        return more
+        # A take that shutdown cut off would leave its results leased to nobody.
+        return bool(self._handlers) and await self._calls.shielded(self._take())
+
+    async def _take(self) -> bool:
+        async with self._taking:
+            if (room := _MOST_AT_ONCE - len(self._under_way)) <= 0:
+                return False
+            lease = self._settings.failover_after
+            taken, more = await results.take(self._db, list(self._handlers), lease=lease, limit=room)
+            for attempt in taken:
+                self._under_way.add(attempt)
+                self._calls.spawn(logged("deliver a result", self._deliver(attempt)))
+            return more
 
     async def _deliver(self, attempt: Attempt) -> None:
         try:
