@@ -193,6 +193,12 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
         _by_peer, "flood", {"added_mb": "Memory added, MB", "largest_row_kb": "Largest row, KB"}
     ),
     "idle": _idle,
+    "mailbox": partial(_by_peer, "mailbox", {"statements": "Statements a step"}),
+    "sending": partial(_by_peer, "sending", {"p50_ms": "Median, ms", "p99_ms": "99th percentile, ms"}),
+    "timers": partial(_by_subject, "timers", {"0": "No timers", str(LARGE): f"{LARGE:,} timers"}, _BUSY),
+    "together": partial(
+        _by_peer, "together", {"once": "Started once", "first_ms": "The first, ms", "last_ms": "The last, ms"}
+    ),
     "scale": _scale,
     "state": _state,
     "fields": partial(_by_subject, "fields", _STATE_TYPES, _FIELDS),

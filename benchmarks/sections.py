@@ -29,6 +29,7 @@ IDLE_REPLICAS = {
     "400 agents": {"agents": 400, "queues": False},
     "400 agents with `QueueLimits`": {"agents": 400, "queues": True},
 }
+TIMERS_TOGETHER = 1000
 IDLE_READERS = "1,000 waiting readers"
 
 
@@ -93,6 +94,12 @@ def _idle(lab: Lab) -> Trials:
     yield IDLE_READERS, lab.trial("idle:readers", count=1000, seconds=10)
 
 
+def _timers(lab: Lab) -> Trials:
+    for _ in range(lab.few_rounds):
+        for timers in (0, LARGE):
+            yield str(timers), lab.trial("mail:waiting_timers", timers=timers, seconds=10)
+
+
 def _fields(lab: Lab) -> Trials:
     for _ in range(lab.few_rounds):
         for kind in STATE_TYPES:
@@ -128,6 +135,10 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "attributes": lambda lab: lab.repeat("neighbours:large_attributes", 1, numbers=1_000_000, turns=20),
     "flood": lambda lab: lab.repeat("neighbours:flood", 1, events=100_000, readers=30, seconds=3),
     "idle": _idle,
+    "mailbox": lambda lab: lab.repeat("mail:step_statements", 1, steps=100),
+    "sending": lambda lab: lab.repeat("mail:latency", 1, messages=200),
+    "timers": _timers,
+    "together": lambda lab: lab.repeat("mail:timers_together", 1, timers=TIMERS_TOGETHER, lead_seconds=15),
     "stopping": lambda lab: lab.repeat("stopping:stops", 1, runs=40),
     "scale": _scale,
     "state": lambda lab: lab.repeat(

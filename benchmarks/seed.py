@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from datetime import timedelta
 
 import psycopg
 
@@ -38,6 +39,7 @@ _COPIES: Mapping[str, tuple[str, Mapping[str, str]]] = {
     "agent_checkpoints": (_OF_SESSION, _CHILD | {"id": "md5(id::text || n)::uuid"}),
     "agent_runs": (_OF_SESSION, _CHILD | {"id": _RUN}),
     "agent_pending": (_OF_SESSION, _CHILD | {"key": _SESSION["key"]}),
+    "agent_mail": (_OF_SESSION, {"session": _SESSION["key"], "key": _SESSION["key"]}),
     "agent_chunks": (_OF_SESSION, _CHILD),
     "workflow_status": (_OF_WORKFLOW, {"workflow_uuid": _WORKFLOW}),
     "operation_outputs": (_OF_WORKFLOW, {"workflow_uuid": _WORKFLOW}),
@@ -68,13 +70,13 @@ def _copy(connection: psycopg.Connection, original: str, numbers: str) -> None:
         )
 
 
-def _multiply(url: str, stored: int, paused: int) -> None:
-    numbers = f"SELECT n FROM generate_series(0, {stored - 1}) n WHERE mod(n, {stored // paused})"
+def _multiply(url: str, stored: int, conditions: Mapping[str, str]) -> None:
+    """Copy each original session to those of the numbers `n` below `stored` that meet its condition."""
     with psycopg.connect(url, autocommit=True) as connection:
         connection.execute("SET session_replication_role = replica")  # Copies need no foreign key checks.
-        _copy(connection, "finished", f"{numbers} <> 0")
-        _copy(connection, "paused", f"{numbers} = 0")
-        for table in ("agent_sessions", "agent_pending"):
+        for original, condition in conditions.items():
+            _copy(connection, original, f"SELECT n FROM generate_series(0, {stored - 1}) n WHERE {condition}")
+        for table in ("agent_sessions", "agent_pending", "agent_mail"):
             connection.execute(f"ALTER TABLE helix.{table} ALTER key RESTART {stored + 100}")
         connection.execute("VACUUM ANALYZE")
         connection.execute("CHECKPOINT")
@@ -86,5 +88,14 @@ async def seed(url: str, *, stored: int, paused: int) -> Figures:
     async with Helix(url, agents=[agent]) as helix:
         assert (await helix.run(agent, "0", session_id="finished", **filtered)).status == "completed"
         assert (await helix.run(agent, "1", session_id="paused", **filtered)).status == "paused"
-    await asyncio.to_thread(_multiply, url, stored, paused)
+    rest = f"mod(n, {stored // paused})"
+    await asyncio.to_thread(_multiply, url, stored, {"finished": f"{rest} <> 0", "paused": f"{rest} = 0"})
     return {}
+
+
+async def seed_timers(url: str, timers: int) -> None:
+    """Store so many sessions, each with a timer for tomorrow."""
+    if timers:
+        async with Helix(url, worker=False) as helix:
+            await helix.send("agent", "Wake up.", session_id="asleep", at=timedelta(days=1))
+        await asyncio.to_thread(_multiply, url, timers - 1, {"asleep": "true"})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.peers import FASTEST, FLOOR, OURS, RIVALS
 from benchmarks.results import Results
-from benchmarks.sections import CALLS, IDLE_READERS, LARGE, ORDERS, RUN_MARKS, SMALL, STREAMS
+from benchmarks.sections import CALLS, IDLE_READERS, LARGE, ORDERS, RUN_MARKS, SMALL, STREAMS, TIMERS_TOGETHER
 from benchmarks.states import STATE_TYPES
 
 Reading = Callable[[Results], float]
@@ -53,6 +53,18 @@ def _idle(subject: str, *figures: str) -> Reading:
 def _idle_growth(results: Results) -> float:
     few, many = (_idle(subject, "cpu_percent", "postgres_percent") for subject in ("2 agents", "400 agents"))
     return many(results) / few(results)
+
+
+def _ours(section: str, figure: str) -> Reading:
+    return lambda results: results.median(section, OURS, figure)
+
+
+def _beside_timers(results: Results) -> float:
+    none, many = (
+        sum(results.median("timers", str(timers), figure) for figure in ("cpu_percent", "postgres_percent"))
+        for timers in (0, LARGE)
+    )
+    return many / none
 
 
 def _worst(section: str, subjects: Iterable[str], figure: str, base: str | None = None) -> Reading:
@@ -133,7 +145,7 @@ TARGETS = [
     Target("Commits per token", _streaming("commits"), "under", 0.05),
     Target(
         "The slowest interrupt from another replica, in ms",
-        lambda results: results.median("stopping", OURS, "longest_ms"),
+        _ours("stopping", "longest_ms"),
         "at most",
         1000,
     ),
@@ -191,6 +203,17 @@ TARGETS = [
         _worst("call_cpu", ORDERS, f"calls{CALLS[1]}.cpu_ms", f"calls{CALLS[0]}.cpu_ms"),
         "at most",
         12,
+    ),
+    Target("Statements of a step with an empty mailbox", _ours("mailbox", "statements"), "at most", 2),
+    Target(
+        "From `send` to the model at the 99th percentile, in ms", _ours("sending", "p99_ms"), "at most", 300
+    ),
+    Target(f"An idle replica's CPU with {LARGE:,} timers, over with none", _beside_timers, "at most", 1.5),
+    Target(
+        f"Of {TIMERS_TOGETHER:,} timers due together, those that start once",
+        _ours("together", "once"),
+        "at least",
+        TIMERS_TOGETHER,
     ),
     Target("Turn 1,000, over turn 10", _within("turns", "at1000.wall_ms", "at10.wall_ms"), "at most", 1.5),
     Target(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import growth, idle, neighbours, report, states, stopping, streaming, workloads
+from benchmarks import growth, idle, mail, neighbours, report, states, stopping, streaming, workloads
 from benchmarks.__main__ import CHART, PAGE, PUBLISHED
 from benchmarks.chart import chart
 from benchmarks.peers import FASTEST, OURS
@@ -68,6 +68,20 @@ async def test_the_memory_of_many_readers_is_measured(helix_database_url):
 async def test_the_cpu_of_many_writers_is_measured(helix_database_url, sequential):
     figures = await states.many_writers(helix_database_url, sequential=sequential, counts=[2, 5])
     assert min(figures["calls2.cpu_ms"], figures["calls5.cpu_ms"]) > 0
+
+
+async def test_mail_is_timed_from_another_process_and_timers_are_counted(
+    helix_database_url, lab_database_url
+):
+    assert (await mail.step_statements(helix_database_url, steps=3))["statements"] == 2
+    assert (await mail.latency(helix_database_url, messages=2))["p50_ms"] > 0
+    assert (await mail.timers_together(lab_database_url, timers=3, lead_seconds=0))["once"] == 3
+
+
+@on_linux
+async def test_a_replica_is_measured_beside_waiting_timers(helix_database_url, sql):
+    assert (await mail.waiting_timers(helix_database_url, timers=5, seconds=0.3))["cpu_percent"] > 0
+    assert sql("SELECT count(DISTINCT session) FROM helix.agent_mail WHERE body IS NOT NULL") == [(5,)]
 
 
 @on_linux
