@@ -53,6 +53,7 @@ from helix_dbos.results import (
     Run,
     RunInfo,
     RunResult,
+    Schedule,
     SessionInfo,
     Snapshot,
 )
@@ -131,6 +132,7 @@ __all__ = [
     "RunResult",
     "RunStartRejectedError",
     "RunSupersededError",
+    "Schedule",
     "Sent",
     "SessionInfo",
     "SetupError",

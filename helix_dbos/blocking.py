@@ -292,6 +292,9 @@ class BlockingHelix:
     runs = _verb(Helix.runs)
     sessions = _verb(Helix.sessions)
     pending = _verb(Helix.pending)
+    schedule = _verb(Helix.schedule)
+    unschedule = _verb(Helix.unschedule)
+    schedules = _verb(Helix.schedules)
 
     def stream(
         self,

@@ -26,6 +26,7 @@ from helix_dbos.results import (
     Run,
     RunInfo,
     RunResult,
+    Schedule,
     SessionInfo,
     Snapshot,
     State,
@@ -502,6 +503,35 @@ class Helix:
         return await self._service.lists.pending(
             cursor=cursor, limit=limit, **filters, kind=kind, id=session_id
         )
+
+    async def schedule(
+        self,
+        name: str,
+        agent: Agent[Any, Any] | str,
+        message: UserInput,
+        *,
+        cron: str,
+        timezone: str = "UTC",
+        session_id: str | None = None,
+        user_id: str | None = None,
+        context: Mapping[str, object] | None = None,
+        metadata: Mapping[str, object] | None = None,
+    ) -> Schedule:
+        """Give an agent a message at each tick of `cron`: in a new session each time, or else in `session_id`.
+
+        This replaces any schedule of that name, so it is safe to call at every start-up.
+        """
+        options: JsonObject = {"user_id": user_id, "context": context, "metadata": metadata}
+        entry = Entry.of("start", session_id, agent=self._catalog.name_of(agent), message=message, **options)
+        return await self._service.schedules.put(name, entry, cron=cron, timezone=timezone)
+
+    async def unschedule(self, name: str) -> bool:
+        """Remove a schedule, and return whether there was one. A tick that has begun goes on."""
+        return await self._service.schedules.remove(name)
+
+    async def schedules(self, *, cursor: str | None = None, limit: int = 100) -> Page[Schedule]:
+        """A page of the schedules, oldest first."""
+        return await self._service.schedules.page(cursor=cursor, limit=limit)
 
     async def health(self) -> Health:
         """Whether this process can take and run work now. It never raises, so it suits a readiness probe."""

@@ -147,6 +147,25 @@ class Checkpoint:
     created_at: datetime
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schedule:
+    """A cron schedule, and where its ticks stand. Times are in UTC."""
+
+    name: str
+    agent: str
+    cron: str
+    timezone: str
+    session_id: str | None
+    """The session that every tick goes to, or `None` if each begins a new one."""
+    user_id: str | None
+    next_tick: datetime
+    last_tick: datetime | None
+    """The latest tick that was not skipped."""
+    last_session_id: str | None
+    last_error: HelixError | None
+    """Why that tick could not start its turn, if it could not. How a turn ended is in its session."""
+
+
 @dataclass(frozen=True, slots=True)
 class Page(Generic[Item]):
     """Some items of a list. Pass `next_cursor` as `cursor=` for more; it is `None` on the last page."""

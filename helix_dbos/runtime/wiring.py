@@ -41,6 +41,7 @@ from helix_dbos.runtime.features.companions.tools import CompanionExecutor, comp
 from helix_dbos.runtime.features.on_result import ResultDelivery
 from helix_dbos.runtime.features.remote_stops import RemoteStops
 from helix_dbos.runtime.features.sub_agents import SubAgentExecutor
+from helix_dbos.runtime.features.ticks import Ticks
 from helix_dbos.runtime.run.scope import Feature
 from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.answers import Answers
@@ -49,6 +50,7 @@ from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
 from helix_dbos.runtime.service.stops import Stops
@@ -94,12 +96,13 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
     ]
 
 
-def chores(service: Service, results: ResultDelivery, *, again: float) -> list[Chore]:
+def chores(service: Service, results: ResultDelivery, ticks: Ticks, *, again: float) -> list[Chore]:
     """What a worker does when its poll finds rows of that kind due."""
     return [
         Chore("mail", partial(service.mail.deliver_due, again=again)),
         Chore("signals", service.signals.announce_due),
         results.chore,
+        Chore("ticks", partial(ticks.attend_to_due, again=again)),
     ]
 
 
@@ -169,7 +172,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
 
         if worker is not None:
             again = settings.failover_after / 2
-            due_rows = chores(service, results, again=again)
+            due_rows = chores(service, results, Ticks(db, service, background), again=again)
             dispatcher = RunDispatcher(
                 db,
                 worker,
@@ -247,4 +250,5 @@ def _service(
         sessions=Sessions(db, committer, stops, workflows, recent, background),
         reads=reads,
         lists=Lists(db),
+        schedules=Schedules(db, settings.limits),
     )

@@ -63,6 +63,16 @@ async def pay(ctx: ToolContext) -> str:
     return "paid"
 
 
+async def use_a_schedule(helix):
+    async def ticked():
+        [schedule] = await helix.schedules()
+        return schedule.last_session_id
+
+    await helix.schedule("digest", "batch", "hi", cron="* * * * * *", timezone="Europe/Oslo")
+    assert (await helix.result(await eventually(ticked))).text == "echo hi"
+    assert await helix.unschedule("digest")
+
+
 async def use_everything(url, schema):
     """Eight turns are enough for psycopg to prepare a statement, if it is let."""
     batch = echo("batch", queue=QueueLimits(concurrency=3, max_starts=100, period=0.1))
@@ -87,6 +97,8 @@ async def use_everything(url, schema):
         assert (await helix._runtime.retention.prune(timedelta())).sessions == 16
     assert count(url, "payments") == 8
     assert count(url, f'"{schema}".workflow_status') == 0
+    async with Helix(url, agents=[batch], schema=schema) as helix:
+        await use_a_schedule(helix)
 
 
 async def test_everything_works_behind_pgbouncer_and_leaves_no_setting_on_its_connections(pooled, caplog):

@@ -7,6 +7,7 @@ from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
 from helix_dbos.runtime.service.stops import Stops
@@ -24,3 +25,4 @@ class Service:
     sessions: Sessions
     reads: Reads
     lists: Lists
+    schedules: Schedules

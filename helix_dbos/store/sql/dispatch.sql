@@ -9,7 +9,8 @@ SELECT (SELECT true FROM {schema}.agent_sessions WHERE {is_waiting} ORDER BY age
     (SELECT true FROM {schema}.agent_sessions WHERE mail_due_at <= now() AND status IN ('completed', 'failed', 'interrupted')
         ORDER BY mail_due_at LIMIT 1) AS mail,
     (SELECT true FROM {schema}.agent_signals WHERE NOT announced ORDER BY created_at LIMIT 1) AS signals,
-    (SELECT true FROM {schema}.agent_results WHERE due_at <= now() ORDER BY due_at LIMIT 1) AS results;
+    (SELECT true FROM {schema}.agent_results WHERE due_at <= now() ORDER BY due_at LIMIT 1) AS results,
+    (SELECT true FROM {schema}.agent_schedules WHERE due_at <= now() ORDER BY due_at LIMIT 1) AS ticks;
 
 -- name: survey
 -- What a worker asks less often.
