@@ -17,8 +17,8 @@ PUBLIC = {
         CompletionUnsupportedError CorruptRowError File Health Helix HelixError HistoryIncompleteError Hooks
         InvalidInputError Message ModelCapabilities NotFoundError POSTGRES_MAX_JSONB_BYTES Page PendingCall
         Principal ProviderError QueueLimits RemoteAgentFailedError RemoteEntryOutcomeUnknownError
-        ResultTimeoutError Run RunContext RunInfo RunResult RunStartRejectedError RunSupersededError SessionInfo
-        SetupError Snapshot StaleStateError StateSizeExceededError StoreLimits StreamDropError
+        ResultTimeoutError Run RunContext RunInfo RunResult RunStartRejectedError RunSupersededError Schedule
+        SessionInfo SetupError Snapshot StaleStateError StateSizeExceededError StoreLimits StreamDropError
         StreamTruncatedError Tool ToolContext TransportError Usage UsageLimits client_tool mcp_tools migrate
         remote_agent tables tool trim_history
     """,
@@ -37,7 +37,7 @@ PUBLIC = {
 }
 VERBS = """
     abort approve asgi blocking checkpoints delete deny fork health inspector interrupt messages pending result
-    resume retry run runs session sessions snapshot start stream submit_tool_result
+    resume retry run runs schedule schedules session sessions snapshot start stream submit_tool_result unschedule
 """
 DOCS = Path(__file__).parents[2] / "docs"
 
