@@ -1,33 +1,39 @@
-"""Following one run's stream across any number of connections."""
+"""Following a run's stream, or a whole session's, across any number of connections."""
 
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from helix_dbos.client.transport import Transport, back_off, present
-from helix_dbos.errors import HelixError, StreamDropError, StreamTruncatedError
-from helix_dbos.wire.frames import CaughtUp, ChunkFrame, Fail, Frame, Truncated
+from helix_dbos.errors import HelixError, SetupError, StreamDropError, StreamTruncatedError
+from helix_dbos.wire.frames import RUN_ENDED, CaughtUp, ChunkFrame, End, Fail, Frame, Truncated
 
 _SETTLED_SECONDS = 5
 """A connection that was live for this long had worked, however quiet its run."""
 
 
 async def follow(
-    transport: Transport, session_id: str, cursor: int | None, run_id: str | None
+    transport: Transport, session_id: str, cursor: int | None, run_id: str | None, *, later_runs: bool = False
 ) -> AsyncGenerator[Frame, None]:
     """Yield each chunk after `cursor` once, `CaughtUp` once, and then the run's terminal frame.
 
+    With `later_runs`, each run ends in one `run_ended` chunk instead, and the next run follows.
     A drop is never yielded. It is raised once `max_retries` connections in a row have brought nothing.
     """
-    failures, caught_up = 0, False
+    failures, caught_up, last_ended = 0, False, None
     while True:
         live_since = None
-        query = present(sessionId=session_id, runId=run_id, fromSequence=cursor)
+        query = present(sessionId=session_id, runId=run_id, fromSequence=cursor, follow=later_runs or None)
         try:
             async with aclosing(transport.attach(query)) as frames:
                 async for followed, frame in frames:
                     run_id = run_id or followed  # By the next connection, another run may be the current one.
                     match frame:
+                        case ChunkFrame(_, {"type": str(kind), "runId": str(ended)}) if kind == RUN_ENDED:
+                            if ended != last_ended:  # The next connection begins with that run's end again.
+                                run_id = last_ended = ended
+                                cursor, failures = frame.sequence, 0
+                                yield frame
                         case ChunkFrame() if (gap := _gap(frame, cursor)) is not None:
                             yield gap
                             return
@@ -43,6 +49,8 @@ async def follow(
                                 yield frame
                         case Fail(recoverable=True):
                             raise StreamDropError(frame.error.message)
+                        case End() | Fail() if later_runs:
+                            raise SetupError("This server follows only one run at a time. Upgrade it.")
                         case _:
                             yield frame
                             return

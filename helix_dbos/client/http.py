@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
+from datetime import datetime, timedelta
 from typing import Any, Self
 
 import httpx
@@ -11,7 +12,7 @@ import httpx
 from helix_dbos.agent import Agent
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
-from helix_dbos.client.following import follow
+from helix_dbos.client import following
 from helix_dbos.client.transport import Transport, back_off, present
 from helix_dbos.errors import (
     CommitOutcomeUnknownError,
@@ -22,16 +23,21 @@ from helix_dbos.errors import (
     StateSizeExceededError,
 )
 from helix_dbos.limits import check_count, check_seconds
+from helix_dbos.mail import SendMode, Sent, WaitingMessage
 from helix_dbos.messages import Message, UserInput, part_to_json, user_parts
 from helix_dbos.results import AnswerResult, Page, Run, RunResult, Snapshot
+from helix_dbos.session.mail import Mail, check_withdrawal
 from helix_dbos.values.json import Json, JsonObject, check_id, check_session_id, to_json_object, to_json_value
 from helix_dbos.wire.bodies import (
     AnswerBody,
+    MailboxBody,
     MessagePageBody,
+    SentBody,
     SessionStatus,
     SnapshotBody,
     StartedBody,
     StatusBody,
+    WithdrawalBody,
 )
 from helix_dbos.wire.frames import Frame, chunks_of
 from helix_dbos.wire.headers import IDEMPOTENCY_KEY, to_header
@@ -40,14 +46,15 @@ from helix_dbos.wire.headers import IDEMPOTENCY_KEY, to_header
 class HelixClient:
     """Starts, follows, answers and stops runs over HTTP. Use it as an async context manager, or `aclose` it.
 
-    Entries and answers are sent once; reads, streams and stops are tried again. State and output are JSON.
+    Entries, answers and withdrawals are sent once; sends, reads, streams and stops are tried again.
+    State and output are JSON.
 
     Args:
         url: Where `helix.asgi()` is mounted.
         headers: Sent with every request, such as `Authorization`.
         auth: An `httpx.Auth`, or a name and password.
         timeout: Seconds of silence after which a connection counts as lost. Keep it above the server's heartbeat.
-        max_retries: How many failures in a row a read, a stream or a stop outlasts.
+        max_retries: How many failures in a row a send, a read, a stream or a stop outlasts.
         http_client: An `httpx.AsyncClient` to send through. It is left open.
     """
 
@@ -97,7 +104,7 @@ class HelixClient:
         if session_id is None and idempotency_key is None:
             session_id = str(uuid.uuid4())  # Chosen here, so that a lost reply leaves a session to ask about.
         body = present(
-            agentType=check_id(agent.name if isinstance(agent, Agent) else agent, "The agent's name"),
+            agentType=_name(agent),
             message=_input(message),
             sessionId=None if session_id is None else _checked(session_id),
             state=None if state is None else to_json_object(state, "state"),
@@ -148,6 +155,88 @@ class HelixClient:
         headers = {} if key is None else {IDEMPOTENCY_KEY: to_header(check_id(key, "The idempotency key"))}
         started = await self._transport.once(path, body, StartedBody.model_validate, headers)
         return Run(started.session_id, started.run_id, self)
+
+    async def send(
+        self,
+        agent: Agent[Any, Any] | str,
+        message: UserInput,
+        *,
+        session_id: str,
+        mode: SendMode = "steer",
+        at: datetime | timedelta | None = None,
+        key: str | None = None,
+        unless_message: bool = False,
+        metadata: Mapping[str, object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Sent:
+        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable.
+
+        Its author is the authenticated user. `metadata` is used only if this creates the session.
+        """
+        mail = Mail.to_send(
+            message,
+            mode=mode,
+            at=at,
+            key=key,
+            unless_message=unless_message,
+            metadata=metadata,
+            idempotency_key=idempotency_key,
+        )
+        body = present(
+            sessionId=_checked(session_id),
+            agentType=_name(agent),
+            message=_input(message),
+            mode=mail.mode,
+            at=at.isoformat() if isinstance(at, datetime) else None,
+            afterSeconds=max(at.total_seconds(), 0) if isinstance(at, timedelta) else None,
+            key=mail.key,
+            unlessMessage=mail.unless_message,
+            metadata=mail.metadata,
+        )
+        once = mail.idempotency_key or str(uuid.uuid4())
+        sent = await self._transport.under_key("/send", body, SentBody.model_validate, once)
+        return Sent(sent.session_id, sent.message_id, self._result_of_message)
+
+    async def _result_of_message(self, session_id: str, message_id: str, timeout: float | None) -> RunResult:
+        check_seconds(timeout, "timeout", zero=True)
+        query = {"sessionId": session_id, "messageId": message_id, "wait": timeout != 0}
+        clock, run_id = asyncio.timeout(timeout or None), None
+        try:
+            async with clock:
+                while run_id is None:
+                    run_id = (
+                        await self._transport.repeating("/sent", SentBody.model_validate, query=query)
+                    ).run_id
+                    if timeout == 0:
+                        break
+                if run_id is not None:
+                    return await self.result(session_id, run_id=run_id, timeout=0 if timeout == 0 else None)
+        except TimeoutError:
+            if not clock.expired():
+                raise
+        if run_id is not None:
+            raise _not_ended(session_id, timeout)
+        raise ResultTimeoutError(
+            f"The message is still in the mailbox of session '{session_id}' after {timeout} s. It waits on."
+        )
+
+    async def mailbox(
+        self, session_id: str, *, cursor: str | None = None, limit: int = 100
+    ) -> Page[WaitingMessage]:
+        """A page of the messages and timers that wait to join the history, in the order sent."""
+        query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
+        return await self._transport.repeating(
+            "/mailbox", lambda body: MailboxBody.model_validate(body).read(session_id), query=query
+        )
+
+    async def withdraw(
+        self, session_id: str, *, message_id: str | None = None, key: str | None = None
+    ) -> bool:
+        """Take a message out of the mailbox, by its id or its key. Returns whether it was still waiting."""
+        message_id, key = check_withdrawal(message_id, key)
+        body = present(sessionId=_checked(session_id), messageId=message_id, key=key)
+        # A repeat would say that nothing was waiting, or take a later message with the same key.
+        return (await self._transport.once("/withdraw", body, WithdrawalBody.model_validate)).withdrawn
 
     async def submit_tool_result(
         self, session_id: str, tool_call_id: str, *, result: object = UNSET, error: str | None = None
@@ -214,9 +303,7 @@ class HelixClient:
         except TimeoutError:
             if not clock.expired():
                 raise
-        raise ResultTimeoutError(
-            f"The run of session '{session_id}' has not ended after {timeout} s. It goes on."
-        )
+        raise _not_ended(session_id, timeout)
 
     async def _wait(self, session_id: str, run_id: str) -> RunResult:
         rounds = 0
@@ -230,16 +317,31 @@ class HelixClient:
             rounds += 1
 
     def stream(
-        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+        self,
+        session_id: str,
+        *,
+        from_sequence: int | None = None,
+        run_id: str | None = None,
+        follow: bool = False,
     ) -> AsyncIterator[Chunk]:
-        """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends."""
-        return chunks_of(self.frames(session_id, from_sequence=from_sequence, run_id=run_id))
+        """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends.
+
+        With `follow`, yield a `RunEnded` there, and go on into each later run for as long as the caller reads.
+        """
+        return chunks_of(self.frames(session_id, from_sequence=from_sequence, run_id=run_id, follow=follow))
 
     def frames(
-        self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
+        self,
+        session_id: str,
+        *,
+        from_sequence: int | None = None,
+        run_id: str | None = None,
+        follow: bool = False,
     ) -> AsyncGenerator[Frame, None]:
         """Like `stream`, but the wire's own frames, through to the terminal one."""
-        return follow(self._transport, _checked(session_id), from_sequence, run_id)
+        return following.follow(
+            self._transport, _checked(session_id), from_sequence, run_id, later_runs=follow
+        )
 
     async def snapshot(self, session_id: str) -> Snapshot:
         """A session's status, history, state and pending calls, from one consistent read."""
@@ -262,9 +364,19 @@ def _checked(session_id: str) -> str:
     return check_session_id(session_id)
 
 
+def _name(agent: Agent[Any, Any] | str) -> str:
+    return check_id(agent.name if isinstance(agent, Agent) else agent, "The agent's name")
+
+
 def _input(message: UserInput) -> Json:
     parts = [part_to_json(part) for part in user_parts(message)]
     return parts[0]["text"] if isinstance(message, str) else parts
+
+
+def _not_ended(session_id: str, timeout: float | None) -> ResultTimeoutError:
+    return ResultTimeoutError(
+        f"The run of session '{session_id}' has not ended after {timeout} s. It goes on."
+    )
 
 
 def _refuse_name(by: str | None) -> None:

@@ -21,7 +21,7 @@ from helix_dbos.values.json import Json, JsonObject, dumps, loads
 from helix_dbos.wire.events import decode_frame
 from helix_dbos.wire.failures import error_of
 from helix_dbos.wire.frames import Frame
-from helix_dbos.wire.headers import RUN_ID, SESSION_ID, from_header
+from helix_dbos.wire.headers import IDEMPOTENCY_KEY, RUN_ID, SESSION_ID, from_header, to_header
 from helix_dbos.wire.sse import EventDecoder
 
 Read = TypeVar("Read")
@@ -87,6 +87,29 @@ class Transport:
             raise typed or _foreign(response)
         cause = typed or _foreign(response)
         raise _unknown(cause, _session_of(response) or session_id) from cause
+
+    async def under_key(
+        self, path: str, body: JsonObject, read: Callable[[JsonObject], Read], key: str
+    ) -> Read:
+        """Post something that its idempotency key makes safe to repeat, until the server says what became of it."""
+        failures, in_doubt = 0, False
+        while True:
+            try:
+                return await self.once(path, body, read, {IDEMPOTENCY_KEY: to_header(key)})
+            except HelixError as error:
+                unknown = isinstance(error, RemoteEntryOutcomeUnknownError)
+                in_doubt |= unknown
+                if failures >= self.max_retries or not (unknown or error.retryable):
+                    if not in_doubt:
+                        raise
+                    # A refusal of the repeat says nothing of the attempt whose reply was lost.
+                    raise RemoteEntryOutcomeUnknownError(
+                        f"The server may have acted on this request. Send it again with idempotency_key={key!r}. "
+                        f"{error.__cause__ if unknown else error}",
+                        session_id=body.get("sessionId"),
+                    ) from error
+            await back_off(failures)
+            failures += 1
 
     async def repeating(
         self,

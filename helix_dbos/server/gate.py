@@ -93,6 +93,22 @@ class Caller:
         await self.check(action, session.agent, session)
         return session
 
+    async def admit_to_mailbox(self) -> None:
+        """Whoever is asked to approve a call may see the mail behind it, even if they may read nothing else."""
+        session = await self.session()
+        reading = Access(principal=self.principal, action="read", agent=session.agent, session=session)
+        if await self._allows(reading):
+            return
+        if self.gate.authorize is not None:
+            for call in (await self.service.reads.questions(self.session_id)).values():
+                if (
+                    call
+                    and call.kind == "approval"
+                    and await self._allows(replace(reading, action="answer", call=call))
+                ):
+                    return
+        raise no_session(self.session_id)
+
     async def check(
         self, action: Action, agent: str, session: SessionInfo | None, call: PendingCall | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""A message that an untrusted caller sent: text, or a list of text and file parts."""
+"""What an untrusted caller sent: a message, as text or a list of text and file parts, and metadata."""
 
 import binascii
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from typing_extensions import TypeAliasType
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.messages import File, UserInput
 from helix_dbos.server.parsing import Received
+from helix_dbos.values.json import JsonObject, dumps
+from helix_dbos.wire.failures import RequestRefused
 
 _NO_MESSAGE = "message must be text, or a list of text and file parts."
 _NO_PART = "Each part of a message is text, {type: 'text', text}, or {type: 'file', mediaType, data or url}."
@@ -69,6 +71,15 @@ def _read_part(part: str | TextPart | FilePart, urls: bool) -> str | File:
     if isinstance(part, FilePart):
         return part.read(urls=urls)
     return part if isinstance(part, str) else part.text
+
+
+def check_metadata(metadata: JsonObject | None, *, max_bytes: int) -> None:
+    if metadata and (size := len(dumps(metadata))) > max_bytes:
+        raise RequestRefused(
+            413,
+            f"metadata is {size} bytes, over the limit of {max_bytes}. "
+            "The app can raise it with max_metadata_bytes=.",
+        )
 
 
 def check_file_url(url: str, *, allowed: bool) -> None:

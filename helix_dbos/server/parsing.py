@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import (
@@ -117,6 +118,16 @@ def _check_flag_text(text: str, name: str) -> bool:
     return text == "true"
 
 
+def _check_time_text(text: Any, name: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        time = None
+    if time is None or time.utcoffset() is None:
+        raise InvalidInputError(f"{name} must be an ISO 8601 time with a zone, such as 2030-01-31T09:00:00Z.")
+    return time
+
+
 def _check_object(value: object, name: str) -> JsonObject:
     return value if isinstance(value, dict) else to_json_object(value, name)
 
@@ -128,4 +139,5 @@ Object: TypeAlias = Annotated[JsonObject, checked_by(_check_object)]
 CountText: TypeAlias = Annotated[
     int, checked_by(check_count_text), WithJsonSchema({"type": "integer", "minimum": 0})
 ]
+TimeText: TypeAlias = Annotated[datetime, checked_by(_check_time_text)]
 FlagText: TypeAlias = Annotated[bool, checked_by(_check_flag_text)]

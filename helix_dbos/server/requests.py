@@ -1,11 +1,13 @@
 """What the routes in `routes.py` read of a request."""
 
+from datetime import datetime, timedelta
 from typing import Annotated, TypeAlias
 
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.mail import SendMode
 from helix_dbos.results import MAX_PAGE
 from helix_dbos.server.inputs import Input
 from helix_dbos.server.parsing import (
@@ -15,6 +17,7 @@ from helix_dbos.server.parsing import (
     Id,
     Object,
     RequestModel,
+    TimeText,
     checked_by,
     refused_as,
 )
@@ -23,13 +26,14 @@ from helix_dbos.wire.headers import IDEMPOTENCY_KEY, from_header
 
 _ANSWERS = ("result", "error", "approved")
 _LAST_EVENT_ID = "Last-Event-ID"
+_MAX_SECONDS = timedelta.max.days * 86_400
 
 _AgentName: TypeAlias = Annotated[str, refused_as("agentType must be the name of an agent.")]
 _Key: TypeAlias = Annotated[
     Id | None,
     HEADER,
     checked_by(lambda key, _: check_id(from_header(key), "The idempotency key")),
-    Field(alias=IDEMPOTENCY_KEY, description="A repeat of the key on a session returns the first run."),
+    Field(alias=IDEMPOTENCY_KEY, description="A repeat of the key on a session returns what the first did."),
 ]
 
 
@@ -66,6 +70,43 @@ class RetryRequest(SessionRequest):
 class ResumeRequest(RetryRequest):
     agent_type: _AgentName | None = None
     message: Input | None = None
+
+
+class SendRequest(SessionRequest):
+    agent_type: _AgentName
+    message: Input
+    mode: SendMode = "steer"
+    at: TimeText | None = Field(default=None, description="When the message arrives, if not now.")
+    after_seconds: Annotated[float, Field(ge=0, le=_MAX_SECONDS)] | None = Field(
+        default=None, description="In place of at: how long from now, by the server's clock."
+    )
+    key: Id | None = Field(default=None, description="It replaces a message that waits under the same key.")
+    unless_message: bool = Field(
+        default=False, description="Withdraw this timer if another message arrives first."
+    )
+    metadata: Object | None = Field(default=None, description="For the session, if this creates it.")
+    idempotency_key: _Key = None
+
+    def when(self) -> datetime | timedelta | None:
+        if self.after_seconds is None:
+            return self.at
+        if self.at is not None:
+            raise InvalidInputError("Give at most one of at and afterSeconds.")
+        return timedelta(seconds=self.after_seconds)
+
+
+class SentRequest(SessionRequest):
+    message_id: Id
+    wait: FlagText = Field(default=False, description="Wait a few seconds for a run to read the message.")
+
+
+class WithdrawRequest(SessionRequest):
+    model_config = ConfigDict(
+        json_schema_extra={"oneOf": [{"required": ["messageId"]}, {"required": ["key"]}]}
+    )
+
+    message_id: Id | None = None
+    key: Id | None = None
 
 
 class AnswerRequest(SessionRequest):
@@ -116,6 +157,7 @@ class StreamRequest(_RunRequest):
     last_event_id: Annotated[CountText | None, HEADER, Field(alias=_LAST_EVENT_ID)] = Field(
         default=None, description="As fromSequence, and wins over it."
     )
+    follow: FlagText = Field(default=False, description="Go on into each later run of the session.")
 
     @model_validator(mode="before")
     @classmethod

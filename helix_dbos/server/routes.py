@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from helix_dbos.errors import InvalidInputError, StreamDropError
 from helix_dbos.runtime.service.committer import Started
 from helix_dbos.server.gate import Caller
-from helix_dbos.server.inputs import read_input
+from helix_dbos.server.inputs import check_metadata, read_input
 from helix_dbos.server.requests import (
     AnswerRequest,
     MessagesRequest,
@@ -21,7 +22,6 @@ from helix_dbos.server.requests import (
 from helix_dbos.server.responses import EventStream
 from helix_dbos.server.routing import Route
 from helix_dbos.session.model import Stop
-from helix_dbos.values.json import dumps
 from helix_dbos.wire.bodies import (
     AnswerBody,
     MessagePageBody,
@@ -32,7 +32,6 @@ from helix_dbos.wire.bodies import (
     StatusBody,
 )
 from helix_dbos.wire.events import encode_batch, encode_frame
-from helix_dbos.wire.failures import RequestRefused
 from helix_dbos.wire.frames import Fail, Frame, StoredChunks
 from helix_dbos.wire.headers import RUN_ID
 
@@ -45,11 +44,7 @@ async def start(caller: Caller, request: StartRequest) -> StartedBody:
     """Create a session and begin its first turn."""
     if request.state is not None and not caller.gate.allow_state:
         raise InvalidInputError("Callers may not set state here. The app can allow it with allow_state=True.")
-    if (size := len(dumps(request.metadata))) > (most := caller.gate.max_metadata_bytes) and request.metadata:
-        raise RequestRefused(
-            413,
-            f"metadata is {size} bytes, over the limit of {most}. The app can raise it with max_metadata_bytes=.",
-        )
+    check_metadata(request.metadata, max_bytes=caller.gate.max_metadata_bytes)
     agent = caller.gate.catalog.name_of(request.agent_type, trusted=False)
     options = {
         "agent": agent,
@@ -137,12 +132,14 @@ async def messages(caller: Caller, request: MessagesRequest) -> MessagePageBody:
 
 
 async def sse(caller: Caller, request: StreamRequest) -> EventStream:
-    """Follow a run until it ends."""
-    session = await caller.admit("read")
+    """Follow a run until it ends or, with follow, a session for as long as the caller reads."""
+    session, reads = await caller.admit("read"), caller.service.reads
     run_id = session.run_id if request.run_id is None else request.run_id
-    batches = await caller.service.reads.batches(
-        request.session_id, from_sequence=request.cursor, run_id=run_id
-    )
+    if request.follow:  # It has no end of its own, so a reader who has lost access must be put out.
+        open_stream = partial(reads.later_batches, between_runs=partial(caller.admit, "read"))
+    else:
+        open_stream = partial(reads.batches)
+    batches = await open_stream(request.session_id, from_sequence=request.cursor, run_id=run_id)
     return EventStream(
         _encoded(batches), heartbeat=caller.gate.heartbeat, farewell=_LETTING_GO, headers={RUN_ID: run_id}
     )

@@ -10,6 +10,7 @@ from pydantic import PlainSerializer, SkipValidation
 
 from helix_dbos.errors import ErrorDetail
 from helix_dbos.limits import Usage
+from helix_dbos.mail import MailMode, WaitingMessage
 from helix_dbos.messages import (
     COMPANION_FAILED,
     Message,
@@ -129,8 +130,62 @@ class MessagePageBody(Body):
         return Page([item.read() for item in self.items], self.next_cursor)
 
 
+class SentBody(SessionBody):
+    """A message that is durable. `/sent` adds `runId` once a run has read it."""
+
+    message_id: str
+    run_id: Omittable[str] = None
+
+
+class WithdrawalBody(SessionBody):
+    """Whether the message was still waiting."""
+
+    withdrawn: bool
+
+
+class WaitingMessageBody(Body):
+    """A message that is not in the history yet. `at` is a timer's time, and `held` says that a stop holds it."""
+
+    message: MessageBody
+    mode: SkipValidation[MailMode]
+    sent_at: Time
+    at: Omittable[Time] = None
+    key: Omittable[str] = None
+    unless_message: bool
+    held: bool
+
+    @classmethod
+    def of(cls, mail: WaitingMessage) -> Self:
+        return cls(
+            message=MessageBody.of(mail.message),
+            mode=mail.mode,
+            sent_at=mail.sent_at,
+            at=mail.at,
+            key=mail.key,
+            unless_message=mail.unless_message,
+            held=mail.held,
+        )
+
+    def read(self, session_id: str) -> WaitingMessage:
+        return WaitingMessage(session_id=session_id, **dict(self, message=self.message.read()))
+
+
+class MailboxBody(Body):
+    """Some of the messages that wait, in the order sent. `nextCursor` is null on the last page."""
+
+    items: list[WaitingMessageBody]
+    next_cursor: str | None
+
+    @classmethod
+    def of(cls, page: Page[WaitingMessage]) -> Self:
+        return cls(items=[WaitingMessageBody.of(mail) for mail in page], next_cursor=page.next_cursor)
+
+    def read(self, session_id: str) -> Page[WaitingMessage]:
+        return Page([item.read(session_id) for item in self.items], self.next_cursor)
+
+
 class PendingCallBody(Body):
-    """A call that waits for an answer. Its times and the schema of its result come with `full`."""
+    """A call that waits for an answer or a signal. Its times and the schema of its result come with `full`."""
 
     tool_call_id: str
     tool_name: str

@@ -10,6 +10,9 @@ from helix_dbos.errors import ErrorDetail, HelixError, StreamDropError, StreamTr
 from helix_dbos.session.formats import decoding
 from helix_dbos.values.json import Json, JsonObject, loads
 
+RUN_ENDED = "run_ended"
+"""The type of the chunk that takes a terminal frame's place for a reader who follows a session. It is not stored."""
+
 
 @dataclass(frozen=True, slots=True)
 class ChunkFrame:

@@ -8,13 +8,12 @@ from collections.abc import Container, Iterator
 
 from helix_dbos.messages import Message, Reasoning, Text, ToolCall
 from helix_dbos.results import PendingCall
-from helix_dbos.session.stream import reply_fields, tool_end
+from helix_dbos.session.stream import REQUESTS, reply_fields, tool_end
 from helix_dbos.session.turns import Turn
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.frames import ChunkFrame, End, Fail, Frame
 
 _DELTAS = {"text": "text_delta", "reasoning": "thinking"}
-_REQUESTS = {"approval": "tool_approval_request", "client": "client_tool_request"}
 
 
 def replay_steps(turn: Turn, *, first: int = 0, open_calls: Container[str] = ()) -> Iterator[Frame]:
@@ -32,7 +31,7 @@ def replay_steps(turn: Turn, *, first: int = 0, open_calls: Container[str] = ())
 def replay_ending(turn: Turn) -> Iterator[Frame]:
     """Yield the calls that wait, and then the terminal frame. The turn must have no run going."""
     for call in turn.pending:
-        yield _frame(turn, _call_chunk(_REQUESTS[call.kind], call))
+        yield _frame(turn, _call_chunk(REQUESTS[call.kind], call))
     yield End(turn.status, turn.output) if turn.error is None else Fail(turn.error)
 
 

@@ -56,11 +56,12 @@ class Mailboxes:
         *,
         agent: str | None = None,
         user_id: str | None = None,
+        must_be_new: bool = False,
         transaction: AppTransaction | None = None,
     ) -> str:
         """Returns the message's id. With an `agent`, a session that does not exist is created."""
-        owner = optional_id(user_id, "The user id")
-        address = Entry(kind="start", session_id=check_session_id(session_id), agent=agent, user_id=owner)
+        owner, checked = optional_id(user_id, "The user id"), check_session_id(session_id)
+        address = Entry(kind="start", session_id=checked, agent=agent, user_id=owner, must_be_new=must_be_new)
         if transaction is not None:
             check_not_in_workflow()
             transaction.check_not_of_tool_in(session_id)
@@ -179,6 +180,8 @@ class Mailboxes:
 def _checked_repeat(address: Entry, found: Addressee, mail: Mail) -> str | None:
     """Refuse mail that this session cannot be sent. If it was sent before, return the id that it got."""
     session = found.session
+    if address.must_be_new and not (found.earlier and found.earlier[0] == mail.message.id):
+        raise RunStartRejectedError(f"Session '{session.id}' already exists. Send the message again.")
     refusal: HelixError | None = not_theirs(address, session)
     if refusal is None and session.delegated:
         refusal = RunStartRejectedError(

@@ -1,14 +1,14 @@
 """Reading runs: their results, their streams, and snapshots."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from pydantic import TypeAdapter
 
-from helix_dbos.chunks import Chunk, RunEnded
+from helix_dbos.chunks import Chunk
 from helix_dbos.errors import (
     InvalidInputError,
     ResultTimeoutError,
@@ -29,7 +29,18 @@ from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load, load_existing
 from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run
 from helix_dbos.values.json import JsonObject, check_session_id
-from helix_dbos.wire.frames import CaughtUp, End, Fail, Frame, StoredChunks, Truncated, chunks_of, one_by_one
+from helix_dbos.wire.frames import (
+    RUN_ENDED,
+    CaughtUp,
+    ChunkFrame,
+    End,
+    Fail,
+    Frame,
+    StoredChunks,
+    Truncated,
+    chunks_of,
+    one_by_one,
+)
 
 
 @dataclass
@@ -148,26 +159,58 @@ class Reads:
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """The chunks of a run and of every later one, with a `RunEnded` after each. It never ends by itself."""
-        run = await find_run(self.db, check_session_id(session_id), run_id)
-        run_id, cursor = run.run_id, run.start_sequence if from_sequence is None else from_sequence
+        batches = await self.later_batches(session_id, from_sequence=from_sequence, run_id=run_id)
+        async with aclosing(chunks_of(one_by_one(batches))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def later_batches(
+        self,
+        session_id: str,
+        *,
+        from_sequence: int | None = None,
+        run_id: str | None = None,
+        between_runs: Callable[[], Awaitable[object]] | None = None,
+    ) -> AsyncGenerator[Frame | StoredChunks, None]:
+        """Like `batches`, but a run's end is a `run_ended` chunk, and the stream goes on into the next run.
+
+        `between_runs` is awaited before each later run, and may raise to end the stream.
+        """
+        session_id = check_session_id(session_id)
+        run, cursor = await self._beginning(session_id, from_sequence, run_id)
+        return self._later_batches(session_id, run, cursor, between_runs)
+
+    async def _later_batches(
+        self,
+        session_id: str,
+        run: FoundRun,
+        cursor: int,
+        between_runs: Callable[[], Awaitable[object]] | None,
+    ) -> AsyncGenerator[Frame | StoredChunks, None]:
+        head, live = run.head, False
         while True:
-            opened = await through_outages(
-                partial(self.frames, session_id, from_sequence=cursor, run_id=run_id)
-            )
-            async with aclosing(chunks_of(opened)) as chunks:
-                async for chunk in chunks:
-                    cursor = chunk.sequence
-                    yield chunk
-            ended = await through_outages(partial(find_run, self.db, session_id, run_id))
+            async with aclosing(self._batches(session_id, run, cursor)) as batches:
+                async for batch in batches:
+                    match batch:
+                        case StoredChunks():
+                            cursor = batch.first + len(batch.lines) - 1
+                            yield batch
+                        case CaughtUp() if not live and cursor >= head:
+                            live = True
+                            yield batch
+                        case Truncated() | Fail(recoverable=True):
+                            yield batch
+                            return
+            ended = await through_outages(partial(find_run, self.db, session_id, run.run_id))
             if ended.entry != "create":
-                yield RunEnded(
-                    sequence=cursor,
-                    agent_id=session_id,
-                    agent_type=ended.agent,
-                    run_id=run_id,
-                    status=ended.status,
+                own = {"agentId": session_id, "agentType": ended.agent}
+                yield ChunkFrame(
+                    cursor, own | {"type": RUN_ENDED, "runId": run.run_id, "status": ended.status}
                 )
-            run_id = await self.next_run(session_id, run_id)
+            later = await self.next_run(session_id, run.run_id)
+            if between_runs is not None:
+                await between_runs()
+            run = await through_outages(partial(find_run, self.db, session_id, later))
 
     async def frames(
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
@@ -183,12 +226,17 @@ class Reads:
         The frames run from the cursor, or else the run's start, to one terminal frame when that run ends.
         """
         session_id = check_session_id(session_id)
+        return self._batches(session_id, *await self._beginning(session_id, from_sequence, run_id))
+
+    async def _beginning(
+        self, session_id: str, from_sequence: int | None, run_id: str | None
+    ) -> tuple[FoundRun, int]:
         if from_sequence is not None:
             check_count(from_sequence, "The stream cursor", minimum=0)
         run = await find_run(self.db, session_id, run_id)
         if from_sequence is not None and from_sequence > run.head:
             raise InvalidInputError(f"The stream cursor is past the stream's last sequence, {run.head}.")
-        return self._batches(session_id, run, run.start_sequence if from_sequence is None else from_sequence)
+        return run, run.start_sequence if from_sequence is None else from_sequence
 
     async def _batches(
         self, session_id: str, run: FoundRun, cursor: int
