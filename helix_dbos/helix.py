@@ -12,7 +12,7 @@ from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
 from helix_dbos.errors import InvalidInputError, SetupError, TransportError
 from helix_dbos.limits import StoreLimits
-from helix_dbos.mail import SendMode, Sent, WaitingMessage
+from helix_dbos.mail import OnBusy, SendMode, Sent, WaitingMessage
 from helix_dbos.messages import Message, UserInput
 from helix_dbos.results import (
     AnswerResult,
@@ -545,6 +545,7 @@ class Helix:
         allow_unauthenticated: bool = False,
         chat_agent: Agent[Any, Any] | str | None = None,
         on_pending: OnPending = "cancel",
+        on_busy: OnBusy = "reject",
         allow_state: bool = False,
         allow_file_urls: bool = False,
         max_body_bytes: int = 10 * 1024 * 1024,
@@ -559,6 +560,7 @@ class Helix:
             allow_unauthenticated: Serve without `authenticate`.
             chat_agent: The agent behind `/chat`. With one agent, it is that one.
             on_pending: Whether a message to a paused session closes its pending calls, or is a 409.
+            on_busy: Whether a message to `/chat` during a run is a 409, waits for the turn's end, or steers the run.
             allow_state: Let callers set `state` in `/start`.
             allow_file_urls: Let callers attach files by URL, which this server or the provider then fetches.
             max_body_bytes: The largest request body.
@@ -576,6 +578,7 @@ class Helix:
             allow_unauthenticated=allow_unauthenticated,
             chat_agent=chat_agent,
             on_pending=on_pending,
+            on_busy=on_busy,
             allow_state=allow_state,
             allow_file_urls=allow_file_urls,
             max_body_bytes=max_body_bytes,

@@ -8,6 +8,7 @@ from helix_dbos.messages import Message
 from helix_dbos.results import Output, RunResult, State
 
 SendMode: TypeAlias = Literal["steer", "queue"]
+OnBusy: TypeAlias = Literal["reject", "queue", "steer"]
 MailMode: TypeAlias = Literal["steer", "queue", "append"]
 
 MAX_WAITING = 1000

@@ -10,6 +10,7 @@ from helix_dbos.access import Authenticate, Authorize
 from helix_dbos.agent import Agent
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count, check_seconds
+from helix_dbos.mail import OnBusy
 from helix_dbos.results import OnPending
 from helix_dbos.runtime.catalog import Catalog
 from helix_dbos.runtime.service import Service
@@ -30,6 +31,7 @@ def build_app(
     allow_unauthenticated: bool,
     chat_agent: Agent[Any, Any] | str | None,
     on_pending: OnPending,
+    on_busy: OnBusy,
     allow_state: bool,
     allow_file_urls: bool,
     max_body_bytes: int,
@@ -46,6 +48,8 @@ def build_app(
         raise InvalidInputError("authenticate and authorize must be functions.")
     if on_pending not in ("cancel", "reject"):
         raise InvalidInputError("on_pending must be 'cancel' or 'reject'.")
+    if on_busy not in ("reject", "queue", "steer"):
+        raise InvalidInputError("on_busy must be 'reject', 'queue' or 'steer'.")
     check_count(max_body_bytes, "max_body_bytes")
     check_count(max_metadata_bytes, "max_metadata_bytes")
     check_seconds(heartbeat or 0, "heartbeat")
@@ -56,6 +60,7 @@ def build_app(
         authorize=authorize,
         chat_agent=_chat_agent(catalog, chat_agent),
         on_pending=on_pending,
+        on_busy=on_busy,
         allow_state=allow_state,
         allow_file_urls=allow_file_urls,
         max_body_bytes=max_body_bytes,

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, owns
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError, no_session
+from helix_dbos.mail import OnBusy
 from helix_dbos.results import AnswerResult, OnPending, PendingCall, SessionInfo
 from helix_dbos.runtime.catalog import Catalog
 from helix_dbos.runtime.service import Service
@@ -37,6 +38,7 @@ class Gate:
     max_body_bytes: int
     max_metadata_bytes: int
     heartbeat: float
+    on_busy: OnBusy = "reject"
 
 
 class Caller:

@@ -1,13 +1,15 @@
-"""A history as turns. Each is a user's message and one reply, however many runs that reply took."""
+"""A history as turns. Each is a message that no model wrote and at most one reply, however many runs that took."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 
 from helix_dbos.errors import HelixError
-from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, Message
+from helix_dbos.messages import APPENDED, INTERRUPTED, OUTPUT, SYNTHETIC, Message
 from helix_dbos.results import RUNNING, PendingCall, RunInfo, Snapshot, Status
+from helix_dbos.session.window import opens_turn
 from helix_dbos.values.json import Json, dumps
 
 _REPLY = "reply-"
@@ -15,20 +17,25 @@ _REPLY = "reply-"
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """`steps` are the model's messages, and `results` their calls' tool messages by call id."""
+    """`opening` is a user's message, or one of either role that the app appended.
+
+    `steps` are the model's messages after it, and `results` their calls' tool messages by call id.
+    """
 
     session_id: str
-    user: Message
+    opening: Message
     steps: list[Message]
     results: dict[str, Message]
     status: Status
     pending: list[PendingCall] = field(default_factory=list)
     output: Json = None
     error: HelixError | None = None
+    has_reply: bool = True
+    """False if the message asked for no reply, or shares the reply of a later one."""
 
     @property
     def reply_id(self) -> str:
-        return reply_id(self.user.id, self.user.run_id)
+        return reply_id(self.opening.id, self.opening.run_id)
 
     @property
     def running(self) -> bool:
@@ -61,32 +68,72 @@ def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
     """Split a history into turns. `runs` supply what messages do not say of how the earlier ones ended."""
     groups: list[list[Message]] = []
     for message in [*snapshot.messages, *snapshot.staged]:
-        if message.role == "user" and not message.metadata.get(HIDDEN):
+        if opens_turn(message) or message.metadata.get(APPENDED):
             groups.append([message])
         elif groups:
             groups[-1].append(message)
     by_id = {run.run_id: run for run in runs}
-    turns = [_turn(snapshot.session_id, group, by_id) for group in groups]
-    if turns:
-        turns[-1] = replace(
-            turns[-1],
-            status=snapshot.status,
-            pending=snapshot.pending,
-            output=turns[-1].output if snapshot.output is None else snapshot.output,
-            error=snapshot.error,
-        )
-    return turns
+    turns: list[Turn] = []
+    later: Message | None = None  # What opened the nearest later turn that a run has worked on.
+    for group in reversed(groups):
+        turn = _turn(snapshot.session_id, group)
+        if _only_appended(group) and (turns or snapshot.status not in RUNNING):
+            turns.append(replace(turn, has_reply=False))
+            continue
+        ended = _as_it_ended(turn, group[-1], later, by_id)
+        turns.append(_as_it_stands(ended, snapshot) if later is None else ended)
+        later = turn.opening
+    return turns[::-1]
 
 
-def _turn(session_id: str, messages: list[Message], runs: Mapping[str, RunInfo]) -> Turn:
-    steps = [message for message in messages if message.role == "assistant"]
-    results = {message.tool_result.tool_call_id: message for message in messages if message.role == "tool"}
-    turn = Turn(session_id=session_id, user=messages[0], steps=steps, results=results, status="completed")
-    if finished := next((row for row in results.values() if row.metadata.get(OUTPUT)), None):
+def turn_answering(turns: Sequence[Turn], message_id: str) -> Turn | None:
+    """The turn whose reply a message got. For one with no reply of its own, that is the next which has one."""
+    since = dropwhile(lambda turn: message_id not in (turn.opening.id, turn.reply_id), turns)
+    return next((turn for turn in since if turn.has_reply), None)
+
+
+def _turn(session_id: str, messages: list[Message]) -> Turn:
+    opening, *rest = messages
+    steps = [message for message in rest if message.role == "assistant"]
+    results = {message.tool_result.tool_call_id: message for message in rest if message.role == "tool"}
+    return Turn(session_id=session_id, opening=opening, steps=steps, results=results, status="completed")
+
+
+def _only_appended(messages: list[Message]) -> bool:
+    return APPENDED in messages[0].metadata and all(message.role == "user" for message in messages[1:])
+
+
+def _as_it_stands(turn: Turn, snapshot: Snapshot) -> Turn:
+    return replace(
+        turn,
+        has_reply=True,
+        status=snapshot.status,
+        pending=snapshot.pending,
+        output=turn.output if snapshot.output is None else snapshot.output,
+        error=snapshot.error,
+    )
+
+
+def _as_it_ended(turn: Turn, last: Message, later: Message | None, runs: Mapping[str, RunInfo]) -> Turn:
+    steps = turn.steps
+    if finished := next((row for row in turn.results.values() if row.metadata.get(OUTPUT)), None):
         return replace(turn, output=finished.tool_result.result)
-    run = runs.get((steps or messages)[-1].run_id or "")
+    uncut = not _was_cut_short(turn, last)
+    overtaken = replace(turn, has_reply=bool(steps))
+    if uncut and later is not None and last.run_id is not None and later.run_id == last.run_id:
+        return overtaken
+    run = runs.get((steps[-1] if steps else last).run_id or "")
     if steps and not steps[-1].calls and not steps[-1].metadata.get(INTERRUPTED):
         return replace(turn, output=run and run.output)
+    if uncut and (went_on := runs.get(last.run_id or "")) and went_on.status in ("completed", "paused"):
+        return overtaken  # By a message that an edit or a regeneration has since replaced.
     if run is not None and run.error is not None:
         return replace(turn, status="failed", error=run.error)
     return replace(turn, status="interrupted")
+
+
+def _was_cut_short(turn: Turn, last: Message) -> bool:
+    """Whether a stop, or a message that would not wait for a pause, closed the turn's last step."""
+    rows = (turn.results.get(call.tool_call_id) for step in turn.steps[-1:] for call in step.calls)
+    kinds = {row.metadata.get(SYNTHETIC, {}).get("kind") for row in rows if row}
+    return INTERRUPTED in last.metadata or "not_executed" in kinds

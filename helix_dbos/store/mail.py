@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from helix_dbos.errors import no_session
 from helix_dbos.limits import StoreLimits
@@ -29,6 +30,19 @@ class Addressee:
 
     session: Session
     earlier: tuple[str, str | None] | None
+
+
+class Awaited(NamedTuple):
+    session_id: str
+    message_id: str
+    unless_held: bool
+
+
+class Fate(NamedTuple):
+    """The run that read a message. With none, a stop has `held` the message, or else it is gone."""
+
+    run_id: str | None
+    held: bool
 
 
 async def find_addressee(db: Queryable, session_id: str, mail: Mail) -> Addressee | None:
@@ -95,8 +109,14 @@ async def take_sessions(db: Database, agents: Sequence[str], *, again: float, li
     return [row.id for row in await query(db, "find due mail", SQL["take_sessions"], **named)]
 
 
-async def fates(db: Database, messages: Sequence[tuple[str, str]]) -> dict[int, str | None]:
-    """For those of these (session, message) ids that no longer wait, by index: the run that read each, if any."""
-    sessions, ids = map(list, zip(*messages, strict=True))
-    found = await query(db, "read the mailbox", SQL["fates"], sessions=sessions, messages=ids)
-    return {row.place: row.run_id for row in found}
+async def was_posted(db: Database, session_id: str, message_id: str) -> bool:
+    return bool(await query(db, "read the mailbox", SQL["posted"], id=session_id, message_id=message_id))
+
+
+async def fates(db: Database, awaited: Sequence[Awaited]) -> dict[int, Fate]:
+    """What became of those of these messages that need be waited for no longer, by index."""
+    named = dict(
+        zip(("sessions", "messages", "unless_held"), map(list, zip(*awaited, strict=True)), strict=True)
+    )
+    found = await query(db, "read the mailbox", SQL["fates"], **named)
+    return {row.place: Fate(row.run_id, row.held) for row in found}

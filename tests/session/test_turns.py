@@ -60,7 +60,7 @@ def test_an_empty_history_has_no_turns():
 def test_only_a_users_own_message_begins_a_turn():
     notice = user("notice", **{HIDDEN: True})
     turns = turns_of(snapshot(user("one"), reply(Text("a")), notice, reply(Text("b")), user("two")))
-    assert [(turn.user.id, [step.text for step in turn.steps]) for turn in turns] == [
+    assert [(turn.opening.id, [step.text for step in turn.steps]) for turn in turns] == [
         ("one", ["a", "b"]),
         ("two", []),
     ]

@@ -31,7 +31,7 @@ from helix_dbos.store import loading
 from helix_dbos.store import mail as mailboxes
 from helix_dbos.store.app_transaction import AppTransaction
 from helix_dbos.store.database import Database
-from helix_dbos.store.mail import Addressee
+from helix_dbos.store.mail import Addressee, Awaited, Fate
 from helix_dbos.store.sending import send_for_caller, send_in_transaction
 from helix_dbos.values.json import JsonObject, check_id, check_session_id, optional_id
 
@@ -47,7 +47,7 @@ class Mailboxes:
     entries: Entries
     reads: Reads
     background: Background
-    fates: Waiters[tuple[str, str], str | None]
+    fates: Waiters[Awaited, Fate]
 
     async def post(
         self,
@@ -145,17 +145,27 @@ class Mailboxes:
 
         return bool((await functions.entry(withdraw))["withdrawn"])
 
-    async def run_that_read(self, session_id: str, message_id: str, timeout: float | None = None) -> str:
+    async def was_posted(self, session_id: str, message_id: str) -> bool:
+        """Whether a message with this id has been in the mailbox, whatever has become of it."""
+        return await mailboxes.was_posted(self.db, session_id, message_id)
+
+    async def run_that_read(
+        self, session_id: str, message_id: str, timeout: float | None = None, *, unless_held: bool = False
+    ) -> str:
         """Wait until a message has joined the history, and return the id of the run that took it."""
         check_seconds(timeout, "timeout", zero=True)
-        message = check_session_id(session_id), check_id(message_id, "The message id")
+        message = Awaited(check_session_id(session_id), check_id(message_id, "The message id"), unless_held)
         try:
             async with asyncio.timeout(timeout or None):
-                run_id = await self.fates.wait(message, at_all=timeout != 0)
+                run_id, held = await self.fates.wait(message, at_all=timeout != 0)
         except TimeoutError:
             raise ResultTimeoutError(
                 f"The message is still in the mailbox of session '{session_id}' after {timeout} s. It waits on."
             ) from None
+        if held:
+            raise RunStartRejectedError(
+                "The run was stopped before it read this message. The message is kept, and goes in with the next one."
+            )
         if run_id is None:
             raise NotFoundError(
                 f"No run will read message '{message_id}': it was withdrawn or replaced, or its session is gone."

@@ -69,7 +69,7 @@ async def continue_reply(caller: Caller, request: Continue) -> EventStream:
 async def _read(caller: Caller, request: Continue) -> _Standing:
     snapshot = await caller.service.reads.snapshot(caller.session_id)
     turns = turns_of(snapshot)
-    turn = next((turn for turn in reversed(turns) if _is_held(turn, request)), None)
+    turn = next((turn for turn in reversed(turns) if turn.has_reply and _is_held(turn, request)), None)
     return _Standing(snapshot, turn, turn is not None and turn is turns[-1])
 
 

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 
-from helix_dbos.messages import APPROVAL, File, Text
+from helix_dbos.messages import APPENDED, APPROVAL, File, Message, Text
 from helix_dbos.server.chat.bodies import UIMessage
 from helix_dbos.server.chat.feeding import write_ending, write_steps
 from helix_dbos.server.chat.writer import Writer
@@ -18,14 +18,24 @@ def ui_messages(turns: Sequence[Turn]) -> list[UIMessage]:
     """
     messages = []
     for turn in turns:
-        parts = [_user_part(part) for part in turn.user.parts if isinstance(part, Text | File)]
-        messages.append({"id": turn.user.id, "role": "user", "parts": parts})
-        if not turn.running:
+        messages.append(_opening(turn.opening))
+        if turn.has_reply and not turn.running:
             messages.append(_reply(turn))
+        elif turn.running and turn.opening.role == "assistant":
+            # Older clients would resume into a copy of the appended message, so they get an empty one to fill.
+            metadata = {"status": "active", "error": None}
+            messages.append({"id": turn.reply_id, "role": "assistant", "metadata": metadata, "parts": []})
     return [UIMessage.model_validate(message) for message in messages]
 
 
-def _user_part(part: Text | File) -> JsonObject:
+def _opening(message: Message) -> JsonObject:
+    parts = [_said_part(part) for part in message.parts if isinstance(part, Text | File)]
+    facts = {"author": message.author, "appended": message.metadata.get(APPENDED)}
+    known = {name: fact for name, fact in facts.items() if fact}
+    return {"id": message.id, "role": message.role, **({"metadata": known} if known else {}), "parts": parts}
+
+
+def _said_part(part: Text | File) -> JsonObject:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     url = part.url or f"data:{part.media_type};base64,{base64.b64encode(part.data or b'').decode()}"

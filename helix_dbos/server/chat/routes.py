@@ -9,13 +9,14 @@ from helix_dbos.server.chat.continuing import continue_reply
 from helix_dbos.server.chat.history import ui_messages
 from helix_dbos.server.chat.requests import Send, read_request
 from helix_dbos.server.chat.sending import send_message
-from helix_dbos.server.chat.streams import read_turns, replayed
+from helix_dbos.server.chat.streams import awaited, read_turns, replayed
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.origins import check_origin
 from helix_dbos.server.reading import sends_json
 from helix_dbos.server.responses import EventStream, NoContent
 from helix_dbos.server.routing import Route
 from helix_dbos.session.model import Stop
+from helix_dbos.session.turns import turn_answering
 from helix_dbos.wire.bodies import SessionBody
 
 _STOP_SECONDS = 2
@@ -32,13 +33,17 @@ async def chat(caller: Caller, request: PostRequest) -> EventStream:
 async def chat_stream(caller: Caller, request: ReplayRequest) -> EventStream | NoContent:
     """Replay and follow the reply that is under way."""
     session, wanted = await _readable(caller), request.replay
-    if session is not None and (wanted or session.status in RUNNING):
-        snapshot, turns = await read_turns(caller)
-        for turn in turns:
-            # A run that ended since the first read is replayed too, as the page has not seen its reply.
-            if wanted in (turn.user.id, turn.reply_id) or (turn is turns[-1] and session.status in RUNNING):
-                return replayed(caller, snapshot, turn)
-    return NoContent()
+    if session is None or not (wanted or session.status in RUNNING):
+        return NoContent()
+    snapshot, turns = await read_turns(caller)
+    if wanted and (turn := turn_answering(turns, wanted)):
+        return replayed(caller, snapshot, turn)
+    unread = all(turn.opening.id != wanted for turn in turns)
+    if wanted and unread and await caller.service.mail.was_posted(caller.session_id, wanted):
+        return awaited(caller, wanted)
+    replies = [turn for turn in turns if turn.has_reply]
+    # A run that ended since the first read is replayed too, as the page has not seen its reply.
+    return replayed(caller, snapshot, replies[-1]) if replies and session.status in RUNNING else NoContent()
 
 
 async def chat_messages(caller: Caller, request: ChatRequest) -> list[UIMessage]:

@@ -2,19 +2,20 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from helix_dbos.errors import InvalidInputError, NotFoundError, StaleStateError
+from helix_dbos.access import owns
+from helix_dbos.errors import AgentAlreadyRunningError, InvalidInputError, NotFoundError, StaleStateError
 from helix_dbos.messages import File, Part, Text
-from helix_dbos.results import SessionInfo
+from helix_dbos.results import SessionInfo, Snapshot
 from helix_dbos.server.chat.requests import Said, Send
-from helix_dbos.server.chat.streams import following, read_turns, replayed, writer_for
+from helix_dbos.server.chat.streams import REMOVED, awaited, following, replayed, reply_to, writer_for
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_file_url
 from helix_dbos.server.responses import EventStream
+from helix_dbos.session.mail import Mail
 from helix_dbos.session.turns import Turn, reply_id, turns_of
-
-_REMOVED = "That message has since been removed by an edit or a regeneration. Reload the chat."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +28,15 @@ class Begin:
 
 def decide(send: Send, turns: Sequence[Turn]) -> Begin | Turn:
     """The turn to begin or, for a message that is already stored, the one that it began."""
-    by_id = {turn.user.id: turn for turn in turns}
+    turns = [turn for turn in turns if turn.opening.role == "user"]
+    by_id = {turn.opening.id: turn for turn in turns}
     if send.said is None:
         turn = _named(turns, send.target)
-        return Begin(Said(turn.user.id, turn.user.parts), turn)
+        return Begin(Said(turn.opening.id, turn.opening.parts), turn)
     stored = by_id.get(send.said.id)
     if stored is None:
         return Begin(send.said, by_id.get(send.target or ""))
-    if stored.user.parts == send.said.parts and not send.regenerate:
+    if stored.opening.parts == send.said.parts and not send.regenerate:
         return stored
     if send.target != send.said.id:
         raise InvalidInputError(
@@ -45,7 +47,7 @@ def decide(send: Send, turns: Sequence[Turn]) -> Begin | Turn:
 
 def _named(turns: Sequence[Turn], message_id: str | None) -> Turn:
     for turn in reversed(turns):
-        if message_id in (None, turn.user.id, turn.reply_id):
+        if message_id in (None, turn.opening.id, turn.reply_id):
             return turn
     raise NotFoundError("This chat has no such message to regenerate.")
 
@@ -56,21 +58,78 @@ async def send_message(caller: Caller, send: Send) -> EventStream:
     if agent is None:
         raise NotFoundError("No agent is served at /chat. The app names one with asgi(chat_agent=...).")
     await caller.check("resume" if session else "start", agent, session)
-    turns: list[Turn] = []
-    target_was_stored = False
     if session is not None:
-        await caller.check("read", agent, session)  # The response holds the reply and the state.
-        # Asked before the history is read, so that a message which arrives meanwhile does not look removed.
-        target_was_stored = send.target is not None and await caller.service.reads.has_key(
-            caller.session_id, _key_of(send.target)
-        )
-        turns = turns_of(await caller.service.reads.snapshot(caller.session_id))
-    decision = decide(send, turns)
+        return await _send_to(caller, session, send)
+    begin = decide(send, [])
+    assert isinstance(begin, Begin)
+    try:
+        return await _begin(caller, None, agent, begin)
+    except AgentAlreadyRunningError:
+        if caller.gate.on_busy == "reject":
+            raise
+    return await _send_to(caller, await caller.admit("resume"), send)  # Another first message won.
+
+
+async def _send_to(caller: Caller, session: SessionInfo, send: Send) -> EventStream:
+    await caller.check("read", session.agent, session)  # The response holds the reply and the state.
+    # Asked before the history is read, so that a message which arrives meanwhile does not look removed.
+    target_was_stored = send.target is not None and await _began_a_run(caller, send.target)
+    snapshot = await caller.service.reads.snapshot(caller.session_id)
+    decision = decide(send, turns_of(snapshot))
     if isinstance(decision, Turn):
-        return await _again(caller, decision.user.id)
-    if target_was_stored and decision.replaces is None:
-        raise StaleStateError(_REMOVED)
-    return await _begin(caller, session, agent, decision)
+        return await _again(caller, decision.opening.id)
+    if decision.replaces is not None:
+        return await _begin(caller, session, session.agent, decision)
+    if target_was_stored:
+        raise StaleStateError(REMOVED)
+    return await _send_new(caller, snapshot, session, send, decision.said)
+
+
+async def _send_new(
+    caller: Caller, snapshot: Snapshot, session: SessionInfo, send: Send, said: Said
+) -> EventStream:
+    """If mail is allowed, an idle chat gets mail too, so that two sends of one message cannot go different ways."""
+    mail, renamed = caller.service.mail, send.target not in (None, said.id)
+    if await mail.was_posted(caller.session_id, said.id):
+        return await _post(caller, session, said)
+    if renamed and await mail.was_posted(caller.session_id, send.target or ""):
+        raise StaleStateError("That message is not in the history, and so cannot be edited. Reload the chat.")
+    if caller.gate.on_busy == "reject" or send.regenerate or renamed:
+        return await _begin(caller, session, session.agent, Begin(said))
+    if _waits_for_a_person(snapshot) or await _began_a_run(caller, said.id):
+        with suppress(AgentAlreadyRunningError):
+            return await _begin(caller, session, session.agent, Begin(said))
+    return await _post(caller, session, said)
+
+
+def _waits_for_a_person(snapshot: Snapshot) -> bool:
+    """Such a pause is left to `on_pending`. One that only signals can end is a run that is still going."""
+    return snapshot.status == "paused" and {call.kind for call in snapshot.pending} != {"signal"}
+
+
+async def _began_a_run(caller: Caller, message_id: str) -> bool:
+    return await caller.service.reads.has_key(caller.session_id, _key_of(message_id))
+
+
+async def _post(caller: Caller, session: SessionInfo, said: Said) -> EventStream:
+    """Posting a message again changes nothing, but refuses other content under its id."""
+    _check_files(said.parts, known=(), urls=caller.gate.allow_file_urls)
+    principal = caller.principal
+    mail = Mail.to_send(
+        _input_of(said),
+        mode="steer" if caller.gate.on_busy == "steer" else "queue",
+        author=caller.user_id,
+        idempotency_key=_key_of(said.id),
+        context=principal.context if principal and owns(principal, session) else None,
+    )
+    await caller.service.mail.post(caller.session_id, mail.named(said.id))
+    return awaited(caller, said.id)
+
+
+def _input_of(said: Said) -> list[str | File]:
+    return [
+        part.text if isinstance(part, Text) else part for part in said.parts if isinstance(part, Text | File)
+    ]
 
 
 def _key_of(message_id: str) -> str:
@@ -80,21 +139,21 @@ def _key_of(message_id: str) -> str:
 
 async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin: Begin) -> EventStream:
     said, old = begin.said, begin.replaces
-    _check_files(said.parts, known=old.user.parts if old else (), urls=caller.gate.allow_file_urls)
-    key = None if old and old.user.id == said.id else _key_of(said.id)
+    _check_files(said.parts, known=old.opening.parts if old else (), urls=caller.gate.allow_file_urls)
+    key = None if old and old.opening.id == said.id else _key_of(said.id)
     started = await caller.enter(
         "resume" if session else "start",
         session,
         agent=agent,
-        message=[part.text if isinstance(part, Text) else part for part in said.parts],
+        message=_input_of(said),
         message_id=said.id,
-        replaces=old and old.user.id,
+        replaces=old and old.opening.id,
         idempotency_key=key,
     )
     if started.repeated:
         return await _again(caller, said.id)
     writer = writer_for(caller, reply_id(said.id, started.run_id))
-    return following(caller, writer, started.run_id, started.start_sequence)
+    return following(caller, writer, started.run_id, started.start_sequence, opened_by=said.id)
 
 
 def _check_files(parts: Sequence[Part], *, known: Sequence[Part], urls: bool) -> None:
@@ -106,8 +165,4 @@ def _check_files(parts: Sequence[Part], *, known: Sequence[Part], urls: bool) ->
 
 async def _again(caller: Caller, message_id: str) -> EventStream:
     await caller.admit("read")
-    snapshot, turns = await read_turns(caller)
-    for turn in turns:
-        if turn.user.id == message_id:
-            return replayed(caller, snapshot, turn)
-    raise StaleStateError(_REMOVED)
+    return replayed(caller, *await reply_to(caller, message_id))

@@ -131,6 +131,16 @@ class Writer:
             if call.stage == "waiting" and call.in_last_step:
                 self._input(call_id, "running")
 
+    def wait_for_signal(self, question_id: str) -> None:
+        """To a page, a call that waits for a signal is still running. If it was approved first, it has a second id."""
+        call_id = question_id.removesuffix(".signal")
+        if (
+            (call := self._calls.get(call_id))
+            and call.in_last_step
+            and call.stage not in ("running", "settled")
+        ):
+            self._input(call_id, "running")
+
     def end_call(self, end: JsonObject) -> None:
         """Show what a `tool_end` chunk says, if the page has that call. A client's own error stays whole."""
         call_id = end["toolCallId"]

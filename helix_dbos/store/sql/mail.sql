@@ -44,10 +44,15 @@ RETURNING id;
 
 -- name: fates
 -- Those of these messages that no longer wait, by their place in the arrays. One that is gone has no run.
-SELECT asked.n - 1 AS place, m.run_id::text
-FROM unnest(%(sessions)s::text[], %(messages)s::text[]) WITH ORDINALITY asked (session_id, message_id, n)
+SELECT asked.n - 1 AS place, m.run_id::text, m.waits IS TRUE AS held
+FROM unnest(%(sessions)s::text[], %(messages)s::text[], %(unless_held)s::boolean[])
+    WITH ORDINALITY asked (session_id, message_id, unless_held, n)
 LEFT JOIN LATERAL (
-    SELECT run_id, body IS NOT NULL AS waits FROM {schema}.agent_mail
+    SELECT run_id, held, body IS NOT NULL AS waits FROM {schema}.agent_mail
     WHERE session = (SELECT key FROM {schema}.agent_sessions WHERE id = asked.session_id) AND id = asked.message_id
     LIMIT 1) m ON true
-WHERE m.waits IS NOT TRUE;
+WHERE m.waits IS NOT TRUE OR (asked.unless_held AND m.held);
+
+-- name: posted
+SELECT id FROM {schema}.agent_mail
+WHERE session = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s) AND id = %(message_id)s;
