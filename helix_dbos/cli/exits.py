@@ -14,6 +14,14 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
+EXIT_FOR_STATUS = {
+    "completed": Exit.DONE,
+    "failed": Exit.FAILED,
+    "paused": Exit.PAUSED,
+    "interrupted": Exit.INTERRUPTED,
+}
+
+
 def exit_for(error: HelixError) -> Exit:
     """The code for an error that a command raised."""
     if isinstance(error, InvalidInputError):

@@ -1,10 +1,11 @@
-"""Sessions as text for a terminal, from the same records that `--json` prints."""
+"""Sessions, schedules and owed results as text for a terminal, from the same records that `--json` prints."""
 
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from helix_dbos.cli import terminal
 from helix_dbos.cli.terminal import compact, say
-from helix_dbos.messages import APPROVAL, HIDDEN
+from helix_dbos.messages import APPROVAL, AUTHOR, HIDDEN
 from helix_dbos.values.json import JsonObject
 
 _HEADINGS = ("SESSION", "AGENT", "STATUS", "USER", "MESSAGES", "TOKENS", "UPDATED")
@@ -21,15 +22,43 @@ def usage_text(usage: JsonObject) -> str:
 
 
 def print_sessions(page: JsonObject) -> None:
+    _print_page(page, _HEADINGS, _session_row, if_empty="No sessions match.")
+
+
+def print_schedules(page: JsonObject) -> None:
+    headings = ("SCHEDULE", "AGENT", "CRON", "ZONE", "NEXT TICK", "LAST TICK", "LAST SESSION", "ERROR")
+    _print_page(page, headings, _schedule_row, if_empty="There are no schedules.")
+
+
+def print_owed_results(page: JsonObject) -> None:
+    headings = ("SESSION", "AGENT", "STATUS", "ENDED", "ATTEMPTS", "PARKED", "ERROR")
+    _print_page(page, headings, _owed_row, if_empty="No results are owed.")
+
+
+def _print_page(
+    page: JsonObject, headings: Sequence[str], row: Callable[[JsonObject], list[str]], *, if_empty: str
+) -> None:
     if page["items"]:
-        terminal.table(_HEADINGS, [_row(session) for session in page["items"]])
+        terminal.table(headings, [row(item) for item in page["items"]])
     else:
-        terminal.note("No sessions match.")
+        terminal.note(if_empty)
     if page["nextCursor"] is not None:
         terminal.note(f"There are more. Add: --cursor {page['nextCursor']}")
 
 
-def _row(session: JsonObject) -> list[str]:
+def _schedule_row(schedule: JsonObject) -> list[str]:
+    names = [schedule[key] for key in ("name", "agent", "cron", "timezone")]
+    ticks = [_local(schedule[key]) if schedule[key] else "-" for key in ("nextTick", "lastTick")]
+    error = _error_text(schedule["lastError"]) if schedule["lastError"] else "-"
+    return [*names, *ticks, schedule["lastSessionId"] or "-", error]
+
+
+def _owed_row(owed: JsonObject) -> list[str]:
+    run = [owed["sessionId"], owed["agent"], owed["status"], _local(owed["createdAt"])]
+    return [*run, str(owed["attempts"]), "yes" if owed["parked"] else "no", owed["error"] or "-"]
+
+
+def _session_row(session: JsonObject) -> list[str]:
     tokens = session["usage"]["inputTokens"] + session["usage"]["outputTokens"]
     names = [session["sessionId"], session["agent"], session["status"], session["userId"] or "-"]
     return [*names, str(session["messageCount"]), f"{tokens:,}", _local(session["updatedAt"])]
@@ -64,7 +93,7 @@ def print_session(reading: JsonObject, *, limit: int | None) -> None:
     if reading["children"]:
         say()
         say("Children")
-        terminal.table(_HEADINGS, [_row(child) for child in reading["children"]])
+        terminal.table(_HEADINGS, [_session_row(child) for child in reading["children"]])
 
 
 def _print_entry(entry: JsonObject, limit: int | None) -> None:
@@ -75,6 +104,8 @@ def _print_entry(entry: JsonObject, limit: int | None) -> None:
             say(f"Run {entry['number']}: {entry['entry']} at {_local(entry['startedAt'])}{taken}")
         case "message":
             speaker = "runtime" if entry["metadata"].get(HIDDEN) else _SPEAKERS[entry["role"]]
+            if author := entry["metadata"].get(AUTHOR):
+                _spoken(speaker, f"(from {compact(author)})")
             for part in entry["parts"]:
                 _spoken(speaker, _part_text(part, limit))
             if decision := entry["metadata"].get(APPROVAL):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from helix_dbos.cli import listings, terminal
-from helix_dbos.cli.options import database_options, duration, json_object, json_option, url_or_development
+from helix_dbos.cli.connecting import with_helix
+from helix_dbos.cli.options import database_options, duration, json_object, json_option, page_options
 from helix_dbos.errors import ResultTimeoutError
 from helix_dbos.results import RUNNING, Status
 from helix_dbos.values.json import JsonObject
@@ -19,20 +18,7 @@ from helix_dbos.values.json import JsonObject
 if TYPE_CHECKING:
     from helix_dbos.helix import Helix
 
-Result = TypeVar("Result")
-
 _STOPPABLE = (*RUNNING, "paused")
-
-
-def _with_helix(url: str | None, schema: str, work: Callable[[Helix], Awaitable[Result]]) -> Result:
-    url = url_or_development(url, schema, create=False)
-    from helix_dbos.helix import Helix
-
-    async def opened() -> Result:
-        async with Helix(url, schema=schema, worker=False, pool_size=2) as helix:
-            return await work(helix)
-
-    return asyncio.run(opened())
 
 
 @click.command()
@@ -40,8 +26,7 @@ def _with_helix(url: str | None, schema: str, work: Callable[[Helix], Awaitable[
 @click.option("--agent", metavar="NAME", help="Only this agent's sessions.")
 @click.option("--user", "user_id", metavar="ID", help="Only this user's sessions.")
 @click.option("--metadata", type=json_object, metavar="JSON", help="Only those whose metadata contains this.")
-@click.option("--limit", default=30, show_default=True, help="The most to list, up to 1000.")
-@click.option("--cursor", metavar="CURSOR", help="Go on from an earlier page.")
+@page_options
 @json_option
 @database_options
 def sessions(as_json: bool, url: str | None, schema: str, **query: Any) -> None:
@@ -54,7 +39,7 @@ def sessions(as_json: bool, url: str | None, schema: str, **query: Any) -> None:
     """
     from helix_dbos.server.inspector.records import record
 
-    page = record(_with_helix(url, schema, lambda helix: helix.sessions(**query)))
+    page = record(with_helix(url, schema, lambda helix: helix.sessions(**query)))
     (terminal.print_json if as_json else listings.print_sessions)(page)
 
 
@@ -73,7 +58,7 @@ def show(session_id: str, full: bool, as_json: bool, url: str | None, schema: st
     """
     from helix_dbos.server.inspector.timeline import read_session
 
-    reading = _with_helix(url, schema, lambda helix: read_session(helix._service, session_id))
+    reading = with_helix(url, schema, lambda helix: read_session(helix._service, session_id))
     if as_json:
         terminal.print_json(reading)
     else:
@@ -126,7 +111,7 @@ def stop(
         stopped |= any(child.status in _STOPPABLE for child in children)
         return {"sessionId": session_id, "status": status, "stopped": stopped}
 
-    outcome = _with_helix(url, schema, work)
+    outcome = with_helix(url, schema, work)
     if as_json:
         terminal.print_json(outcome)
     elif outcome["stopped"]:
@@ -179,7 +164,7 @@ def prune(age: timedelta, dry_run: bool, as_json: bool, url: str | None, schema:
         with terminal.progress(lambda: f"{summary(so_far)} so far"):
             return await helix._runtime.retention.prune(age, dry_run=dry_run, progress=advance)
 
-    total = _with_helix(url, schema, work)
+    total = with_helix(url, schema, work)
     if as_json:
         terminal.print_json({"sessions": total.sessions, "children": total.children, "dryRun": dry_run})
     else:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 import click
@@ -36,6 +36,13 @@ def database_options(command: Command) -> Command:
         help="By default HELIX_DATABASE_URL, else DATABASE_URL.",
     )
     return url(schema_option(command))
+
+
+def page_options(command: Command) -> Command:
+    """Give a command `limit` and `cursor`."""
+    limit = click.option("--limit", default=30, show_default=True, help="The most to list, up to 1000.")
+    cursor = click.option("--cursor", metavar="CURSOR", help="Go on from an earlier page.")
+    return limit(cursor(command))
 
 
 def no_database() -> InvalidInputError:
@@ -74,6 +81,17 @@ def duration(text: str) -> timedelta:
     if (found := re.fullmatch(r"([0-9]{1,5})([smhdw])", text)) is None:
         raise ValueError(f"{text!r} is not a duration. Write a number and s, m, h, d or w, such as 30d.")
     return timedelta(**{_UNITS[found[2]]: int(found[1])})
+
+
+def moment(text: str) -> datetime:
+    """Read an ISO 8601 time that has a zone."""
+    try:
+        time = datetime.fromisoformat(text.strip())
+    except ValueError:
+        time = None
+    if time is None or time.utcoffset() is None:
+        raise ValueError(f"{text!r} is not a time with a zone. Write one such as 2030-01-31T09:00Z.")
+    return time
 
 
 def json_object(text: str) -> JsonObject:

@@ -17,7 +17,7 @@ import click
 from helix_dbos.agent import Agent
 from helix_dbos.cli import terminal
 from helix_dbos.cli.asking import ask
-from helix_dbos.cli.exits import Exit
+from helix_dbos.cli.exits import EXIT_FOR_STATUS
 from helix_dbos.cli.listings import usage_text
 from helix_dbos.cli.loading import load_agent
 from helix_dbos.cli.options import (
@@ -35,13 +35,6 @@ from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from helix_dbos.helix import EntryOptions, Helix
-
-_EXITS = {
-    "completed": Exit.DONE,
-    "failed": Exit.FAILED,
-    "paused": Exit.PAUSED,
-    "interrupted": Exit.INTERRUPTED,
-}
 
 
 @click.command()
@@ -93,7 +86,7 @@ def run(
         enter = partial(_enter, helix, agent, prompt, session_id, options)
         result = asyncio.run(_turn(helix, enter, quiet=as_json))
     _conclude(result, as_json=as_json)
-    raise SystemExit(_EXITS[result.status])
+    raise SystemExit(EXIT_FOR_STATUS[result.status])
 
 
 async def _turn(helix: Helix, enter: Callable[[], Coroutine[Any, Any, str]], *, quiet: bool) -> RunResult:
@@ -142,7 +135,8 @@ class _Follower:
             await self._show_stream()
             result = await self._helix._service.reads.json_result(self._session_id)
             self._usage[result.run_id] = result.usage
-            if not (result.pending and await ask(self._helix, result.pending[0])):
+            question = next((call for call in result.pending if call.kind != "signal"), None)
+            if not (question and await ask(self._helix, question)):
                 return replace(result, usage=sum(self._usage.values(), Usage()))
 
     async def _show_stream(self) -> None:
@@ -171,6 +165,9 @@ def _conclude(result: RunResult, *, as_json: bool) -> None:
         terminal.note(
             f"Session {result.session_id} is {result.status}: {usage_text(result.usage.to_json())}."
         )
+    for call in result.pending:
+        if call.kind == "signal":
+            terminal.note(f"{call.tool_name} waits for the signal {terminal.compact(call.signal_key)}.")
     if result.finish_reason == "length":
         terminal.note("The model's token limit cut its last reply short.")
     if result.status != "completed":
