@@ -167,7 +167,8 @@ class WaitingMessageBody(Body):
         )
 
     def read(self, session_id: str) -> WaitingMessage:
-        return WaitingMessage(session_id=session_id, **dict(self, message=self.message.read()))
+        fields: JsonObject = dict(self, message=self.message.read())
+        return WaitingMessage(session_id=session_id, **fields)
 
 
 class MailboxBody(Body):

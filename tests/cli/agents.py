@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from helix_dbos import Agent, ProviderError, ToolContext, Usage, client_tool, tool
+from helix_dbos import Agent, ProviderError, ToolContext, Usage, WaitFor, client_tool, tool
 from helix_dbos.messages import HIDDEN
 from helix_dbos.testing import Call, Reply, ScriptedModel
 
@@ -43,6 +43,12 @@ async def choke(text: str) -> str:
     raise ValueError(text)
 
 
+@tool
+async def ship() -> WaitFor:
+    """Wait for the carrier."""
+    return WaitFor("parcel-7")
+
+
 async def until_exists(path):
     while not Path(path).exists():
         await asyncio.sleep(0.02)
@@ -57,8 +63,8 @@ async def script(messages):
         yield Reply(f"Done: {last.text}", usage=USAGE)
     elif verb == "refund":
         yield Reply("Let me see.", [Call("refund", {"order_id": int(n)}) for n in rest.split()], usage=USAGE)
-    elif verb == "locate":
-        yield Reply(calls=[Call("locate")])
+    elif verb in ("locate", "ship"):
+        yield Reply(calls=[Call(verb)])
     elif verb == "delegate":
         yield Reply(calls=[Call("clerk", {"message": rest})])
     elif verb == "spawn":
@@ -86,6 +92,6 @@ desk = Agent(
     "desk",
     model=ScriptedModel(script),
     state_type=Desk,
-    tools=[refund, parrot, choke, locate, clerk.as_tool()],
+    tools=[refund, parrot, choke, ship, locate, clerk.as_tool()],
     companions=[clerk],
 )

@@ -1,19 +1,9 @@
-import asyncio
 import json
-from functools import partial
-
-import pytest
 
 from helix_dbos.cli import terminal
 from tests.cli.agents import CONTROLS
-from tests.cli.commands import controls_in, helix_dbos
+from tests.cli.commands import controls_in
 from tests.support.waiting import eventually_sync
-
-
-@pytest.fixture
-def command(url):
-    """The command, on a thread, so that the test's own Helix keeps working."""
-    return partial(asyncio.to_thread, helix_dbos, url=url)
 
 
 async def test_sessions_are_listed_filtered_and_paged(helix, command):

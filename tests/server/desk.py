@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from helix_dbos import Agent, Helix, Principal, ProviderError, ToolContext, client_tool, tool
+from helix_dbos import Agent, Helix, Principal, ProviderError, ToolContext, WaitFor, client_tool, tool
 from helix_dbos.client import HelixClient
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from helix_dbos.wire.sse import EventDecoder
@@ -43,6 +43,12 @@ async def query() -> str:
     raise RuntimeError(LEAK)
 
 
+@tool
+async def ship(ctx: ToolContext) -> WaitFor:
+    """Wait for the carrier."""
+    return WaitFor(f"carrier-secret-{ctx.session_id}")
+
+
 locate = client_tool("locate", description="Ask the browser.", input={"type": "object"}, timeout=3600)
 clerk = Agent("clerk", model=ScriptedModel([Reply("Filed it.")]))
 
@@ -51,7 +57,7 @@ async def script(messages):
     said = messages[-1].text
     if messages[-1].role == "tool":
         yield Reply("That failed." if LEAK in said else f"Done: {said}")
-    elif said in ("refund", "locate", "note", "query"):
+    elif said in ("refund", "locate", "note", "query", "ship"):
         yield Reply("On it now.", [Call(said)])
     elif said == "delegate":
         yield Reply(calls=[Call("clerk", {"message": "File it."})])
@@ -70,7 +76,7 @@ async def script(messages):
         yield Reply("Blue sky" if said == "colour" else f"You said: {said}")
 
 
-desk = Agent("desk", model=ScriptedModel(script), tools=[refund, note, query, locate, clerk.as_tool()])
+desk = Agent("desk", model=ScriptedModel(script), tools=[refund, note, query, ship, locate, clerk.as_tool()])
 
 
 def authenticate(request):

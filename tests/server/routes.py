@@ -31,10 +31,14 @@ RETRY = Route("POST", "/retry", "retry", "fail")
 SUBMIT = Route(
     "POST", "/submit-tool-result", "answer", "refund", {"toolCallId": "call_0_0", "approved": True}
 )
+SEND = Route("POST", "/send", "resume", "hello", {"agentType": "desk", "message": "again"})
+WITHDRAW = Route("POST", "/withdraw", "resume", "hello", {"key": "follow-up"})
 ENTRIES = [START, RESUME, RETRY]
 STOPS = [Route("POST", path, "stop", "refund") for path in ("/interrupt", "/abort")]
-READS = [Route("GET", path, "read", "hello") for path in ("/status", "/snapshot", "/messages", "/sse")]
-POSTS = [*ENTRIES, SUBMIT, *STOPS]
+READS = [
+    Route("GET", path, "read", "hello") for path in ("/status", "/snapshot", "/messages", "/sse", "/mailbox")
+]
+POSTS = [*ENTRIES, SUBMIT, SEND, WITHDRAW, *STOPS]
 ROUTES = [*POSTS, *READS]
 
 

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from tests.server.desk import SECRETS
-from tests.server.routes import POSTS, READS, RESUME, ROUTES, START, SUBMIT, refusal
+from tests.server.routes import POSTS, READS, RESUME, ROUTES, SEND, START, SUBMIT, refusal
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 JSON = {"content-type": "application/json"}
@@ -73,7 +73,7 @@ async def test_a_bad_session_id_is_refused(site, writes, route):
     assert writes() == before
 
 
-@pytest.mark.parametrize("route", ROUTES[1:], ids=str)
+@pytest.mark.parametrize("route", [route for route in ROUTES if route not in (START, SEND)], ids=str)
 async def test_an_unknown_session_is_not_found(site, sid, route):
     assert refusal(await route.send(site, sid), sid) == (404, "not_found")
 

@@ -20,7 +20,7 @@ from helix_dbos import (
 from helix_dbos.errors import OUTCOME_UNKNOWN_HINT
 from helix_dbos.testing import CuttingProxy, ScriptedModel
 from tests.server.desk import authenticate, desk, site_of
-from tests.server.routes import ENTRIES, READS, RESUME, RETRY, ROUTES, START, STOPS, SUBMIT, refusal
+from tests.server.routes import ENTRIES, READS, RESUME, RETRY, ROUTES, START, STOPS, SUBMIT, WITHDRAW, refusal
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 COMMIT, READ_BACK, STOP = b"agent_commit_v1", b"agent_read_back_v1", b"agent_request_stop_v1"
@@ -64,8 +64,11 @@ async def runs_since_prepared(helix, route, session_id):
     return len((await helix.runs(session_id)).items) - (route.after is not None)
 
 
-@pytest.mark.parametrize("skip", [0, 1], ids=["first read", "second read"])
-@pytest.mark.parametrize("route", ROUTES, ids=str)
+@pytest.mark.parametrize(
+    ("route", "skip"),  # A withdrawal's second statement is its write.
+    [(route, skip) for route in ROUTES for skip in (0, 1) if (route, skip) != (WITHDRAW, 1)],
+    ids=str,
+)
 async def test_a_failed_read_is_a_503_and_a_resend_succeeds(site, helix, link, armed, sid, route, skip):
     await route.prepare(helix, sid)
     # An entry's own read is told from the one that decides its status by what it selects.
