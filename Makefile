@@ -31,6 +31,7 @@ chaos: $(DEV)/everything
 	$(IN_DEV) python -m tests.chaos $(ARGS)
 
 bench: $(BENCH)/peers
+	@$(BENCH)/bin/python -m compileall -q helix_dbos  # As pip has done for the peers. Compiling takes memory.
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 # Keeps the versions that still fit; ARGS=--upgrade takes the newest.
