@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from helix_dbos.messages import APPENDED, COMPANION, HIDDEN, Message
+from helix_dbos.messages import APPENDED, AUTHOR, COMPANION, HIDDEN, Message
 from helix_dbos.session.ids import child_id
 
 SPAWN_COMPANION = "spawn_companion"
@@ -51,6 +51,8 @@ class Window:
         self.facts: dict[Fact, int] = {}
         """The position of each fact in the window."""
         self.call_ids: set[str] = set()
+        self.had_authors = False
+        """Whether any message in the window, or since cut from it, has an author."""
         self._session_id = session_id
         for message in messages:
             self.append(message)
@@ -72,6 +74,7 @@ class Window:
     def append(self, message: Message) -> None:
         self.facts |= dict.fromkeys(facts_of(self._session_id, message), self.end)
         self.call_ids.update(call.tool_call_id for call in message.calls)
+        self.had_authors |= AUTHOR in message.metadata
         self.messages.append(message)
 
     def truncate(self, count: int) -> None:

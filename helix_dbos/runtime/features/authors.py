@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from helix_dbos.messages import AUTHOR, Message, Text
+from helix_dbos.messages import Message, Text
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.values.json import dumps
@@ -18,7 +18,7 @@ def plug_in(scope: Scope) -> None:
         return made[id(message)][1]
 
     async def prepare_request(request: ModelRequest) -> ModelRequest:
-        if not any(AUTHOR in message.metadata for message in request.messages):
+        if not scope.session.history.had_authors:
             return request
         return replace(request, messages=[signed(one) if one.author else one for one in request.messages])
 
