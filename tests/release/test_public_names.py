@@ -12,15 +12,16 @@ import helix_dbos
 
 PUBLIC = {
     "helix_dbos": """
-        Access Agent AgentAlreadyRunningError AnswerResult Approval BlockingHelix BlockingRun CallContext
-        Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
+        Access Agent AgentAlreadyRunningError AnswerResult Approval BlockingHelix BlockingRun BlockingSent
+        CallContext Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
         CompletionUnsupportedError CorruptRowError File Health Helix HelixError HistoryIncompleteError Hooks
-        InvalidInputError Message ModelCapabilities NotFoundError POSTGRES_MAX_JSONB_BYTES Page PendingCall
-        Principal ProviderError QueueLimits RemoteAgentFailedError RemoteEntryOutcomeUnknownError
-        ResultTimeoutError Run RunContext RunInfo RunResult RunStartRejectedError RunSupersededError Schedule
-        SessionInfo SetupError Snapshot StaleStateError StateSizeExceededError StoreLimits StreamDropError
-        StreamTruncatedError Tool ToolContext TransportError Usage UsageLimits client_tool mcp_tools migrate
-        remote_agent tables tool trim_history
+        InvalidInputError MailboxFullError Message ModelCapabilities NotFoundError OwedResult
+        POSTGRES_MAX_JSONB_BYTES Page PendingCall Principal ProviderError QueueLimits RemoteAgentFailedError
+        RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError Run RunContext RunInfo RunResult
+        RunStartRejectedError RunSupersededError Schedule Sent SessionInfo SetupError Snapshot StaleStateError
+        StateSizeExceededError StoreLimits StreamDropError StreamTruncatedError Tool ToolContext TransportError
+        Usage UsageLimits WaitFor WaitingMessage client_tool mcp_tools migrate remote_agent tables tool
+        trim_history
     """,
     "helix_dbos.client": "HelixClient SessionStatus",
     "helix_dbos.testing": "Call CuttingProxy Reply ScriptedModel",
@@ -31,13 +32,15 @@ PUBLIC = {
         MessageStored StateChange
     """,
     "helix_dbos.chunks": """
-        Chunk ClientToolRequest Custom ReplyCommitted Rewound StatePatch StepCommitted SubagentEnd SubagentStart
-        TextDelta Thinking ToolApprovalRequest ToolEnd ToolStart UnknownChunk
+        Chunk ClientToolRequest Custom MessageAdded ReplyCommitted Rewound RunEnded SignalRequest StatePatch
+        StepCommitted SubagentEnd SubagentStart TextDelta Thinking ToolApprovalRequest ToolEnd ToolStart
+        UnknownChunk
     """,
 }
 VERBS = """
-    abort approve asgi blocking checkpoints delete deny fork health inspector interrupt messages pending result
-    resume retry run runs schedule schedules session sessions snapshot start stream submit_tool_result unschedule
+    abort append approve asgi blocking checkpoints delete deny fork health inspector interrupt mailbox messages
+    owed_results pending redeliver result resume retry run runs schedule schedules send session sessions signal
+    snapshot start stream submit_tool_result unschedule withdraw
 """
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -35,6 +35,7 @@ class Desk:
         self.checkpoints.append(
             StoredCheckpoint(
                 id=session.checkpoint_id,
+                kind=commit.kind,
                 version=session.version,
                 message_count=session.history.end,
                 stream_head=session.head,
