@@ -480,18 +480,23 @@ END $$;
 CREATE TRIGGER agent_stop_asked BEFORE UPDATE OF stop ON agent_sessions FOR EACH ROW
     WHEN (NEW.stop IS NOT NULL AND NEW.mail_due_at IS NOT NULL) EXECUTE FUNCTION agent_hold_mail_v1();
 
--- Withdraws a waiting message by its id or its name, and says whether `attempt_id` has done so, now or before.
-CREATE FUNCTION agent_withdraw_v1(session_key bigint, message_id text, message_name text, attempt_id uuid, patience text)
+-- Withdraws a waiting message by its id or its name. Says whether `attempt_id` has done so, now or before, or
+-- returns NULL if there is no such session. An attempt voids itself, so a copy that arrives late takes nothing.
+CREATE FUNCTION agent_withdraw_v1(session_id text, message_id text, message_name text, attempt_id uuid, patience text)
 RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+DECLARE
+    s agent_sessions;
+    is_first boolean;
 BEGIN
     PERFORM set_config('lock_timeout', patience, true);
-    PERFORM FROM agent_sessions WHERE key = session_key FOR NO KEY UPDATE;
-    IF EXISTS (SELECT FROM agent_mail WHERE session = session_key AND withdrawal = attempt_id) THEN RETURN true; END IF;
-    UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, withdrawal = attempt_id
-    WHERE session = session_key AND body IS NOT NULL AND (id = message_id OR name = message_name);
-    IF NOT FOUND THEN RETURN false; END IF;
-    PERFORM agent_note_mail_v1(session_key);
-    RETURN true;
+    INSERT INTO agent_checkpoints (id, kind) VALUES (attempt_id, 'void') ON CONFLICT (id) DO NOTHING;
+    is_first := FOUND;
+    SELECT key INTO s.key FROM agent_sessions WHERE id = session_id FOR NO KEY UPDATE;
+    IF NOT FOUND THEN RETURN NULL; END IF;
+    IF is_first THEN
+        s := agent_effect_withdraw_v1(s, jsonb_build_object('id', message_id, 'name', message_name), attempt_id);
+    END IF;
+    RETURN EXISTS (SELECT FROM agent_mail WHERE session = s.key AND withdrawal = attempt_id);
 END $$;
 
 -- Makes the sessions that wait for a stored signal due, and returns their ids. One that is locked is left for a
@@ -697,7 +702,7 @@ BEGIN
     ON CONFLICT (child_id) DO NOTHING;
 END $$;
 
--- A message that is posted again, by a tool that runs again, is left as it is. One that a retry puts back waits anew.
+-- A message that is posted again, by a tool that runs again, is left as it is. One that a retry puts back keeps its place.
 CREATE FUNCTION agent_effect_post_v1(INOUT s agent_sessions, given jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
 DECLARE
     sent timestamptz := clock_timestamp();
@@ -724,24 +729,25 @@ BEGIN
         (given->>'unlessMessage')::boolean, origin = 'tool' AND s.stop IS NOT NULL AND coalesce(due <= sent, true),
         given->>'mode', given->>'role', given->>'name', given->>'key', given->>'fingerprint', (given->>'body')::json,
         (given->>'context')::jsonb, (given->>'metadata')::jsonb)
-    ON CONFLICT (session, id) DO UPDATE SET body = excluded.body, run_id = NULL, due_at = excluded.due_at;
+    ON CONFLICT (session, id) DO UPDATE SET body = excluded.body, run_id = NULL;
     PERFORM agent_note_mail_v1(s.key), agent_require_format_2_v1(s.key);
 END $$;
 
-CREATE FUNCTION agent_effect_withdraw_v1(INOUT s agent_sessions, given jsonb) LANGUAGE plpgsql AS $$
+CREATE FUNCTION agent_effect_withdraw_v1(INOUT s agent_sessions, given jsonb, attempt_id uuid) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM agent_withdraw_v1(s.key, given->>'id', given->>'name', gen_random_uuid(), current_setting('lock_timeout'));
+    UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, withdrawal = attempt_id
+    WHERE session = s.key AND body IS NOT NULL AND (id = given->>'id' OR name = given->>'name');
+    IF FOUND THEN PERFORM agent_note_mail_v1(s.key); END IF;
 END $$;
 
--- The same commit appends these messages, so it must fail if one has been withdrawn since it was planned.
+-- The same commit appends these messages.
 CREATE FUNCTION agent_effect_read_v1(INOUT s agent_sessions, message_ids jsonb) LANGUAGE plpgsql AS $$
 DECLARE
     message_id text;
     mail record;
 BEGIN
     FOR message_id IN SELECT jsonb_array_elements_text(message_ids) LOOP
-        SELECT context, metadata INTO mail FROM agent_mail WHERE session = s.key AND id = message_id AND body IS NOT NULL;
-        IF NOT FOUND THEN RAISE SQLSTATE 'HX003' USING MESSAGE = 'a message was withdrawn'; END IF;
+        SELECT context, metadata INTO STRICT mail FROM agent_mail WHERE session = s.key AND id = message_id AND body IS NOT NULL;
         UPDATE agent_sessions SET context = mail.context WHERE key = s.key AND context <> mail.context;
         UPDATE agent_sessions SET metadata = metadata || mail.metadata WHERE key = s.key AND mail.metadata IS NOT NULL;
         UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, run_id = s.run_id
@@ -775,7 +781,7 @@ BEGIN
             WHEN 'reindex' THEN s := agent_effect_reindex_v1(s, given);
             WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
             WHEN 'post' THEN s := agent_effect_post_v1(s, given, attempt);
-            WHEN 'withdraw' THEN s := agent_effect_withdraw_v1(s, given);
+            WHEN 'withdraw' THEN s := agent_effect_withdraw_v1(s, given, attempt);
             WHEN 'read' THEN s := agent_effect_read_v1(s, given);
             ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
         END CASE;
@@ -819,6 +825,17 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- Whether a locked session's mailbox is as a commit's planner saw it: these messages still wait or, if the list
+-- is empty, none is due. Mail moves no version, so the pin on that does not tell.
+CREATE FUNCTION agent_mailbox_is_v1(session_key bigint, message_ids jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF message_ids = '[]' THEN
+        RETURN NOT EXISTS (SELECT FROM agent_mail WHERE session = session_key AND body IS NOT NULL AND due_at <= clock_timestamp());
+    END IF;
+    RETURN jsonb_array_length(message_ids) = (SELECT count(*) FROM agent_mail
+        WHERE session = session_key AND body IS NOT NULL AND id = ANY (ARRAY(SELECT jsonb_array_elements_text(message_ids))));
+END $$;
+
 -- The one commit. It locks or creates the session, stores the chunks, applies c->'effects' in order, and writes
 -- the checkpoint. It waits for a lock for c->'patience'. Returns a refusal, or the session's key.
 -- The word 'mail' follows the key if some is due that does not wait for the turn's end.
@@ -846,6 +863,7 @@ BEGIN
     s.metadata := NULL;
     refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    IF c ? 'mailbox' AND NOT c ? 'create' AND NOT agent_mailbox_is_v1(s.key, c->'mailbox') THEN RETURN 'mailbox'; END IF;
 
     s.version := s.version + 1;
     s.due_at := coalesce(s.due_at, s.guarded_due_at);

@@ -98,9 +98,10 @@ def _mail(row: Row) -> Mail:
 async def withdraw(db: Database, session_id: str, message_id: str | None, key: str | None) -> bool:
     """Whether such a message was waiting. The row remembers the attempt, so a lost reply is asked for again."""
     named = {"id": session_id, "message_id": message_id, "name": key, "attempt": new_id()}
-    if not (found := await repeat_until_known(db, "withdraw the message", SQL["withdraw"], named)):
+    [row] = await repeat_until_known(db, "withdraw the message", SQL["withdraw"], named)
+    if row.withdrawn is None:
         raise no_session(session_id)
-    return bool(found[0].withdrawn)
+    return bool(row.withdrawn)
 
 
 async def take_sessions(db: Database, agents: Sequence[str], *, again: float, limit: int) -> list[str]:

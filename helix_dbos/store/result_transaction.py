@@ -12,7 +12,7 @@ from helix_dbos.store import results
 from helix_dbos.store.app_transaction import AppTransaction
 from helix_dbos.store.database import Database
 from helix_dbos.store.results import Attempt
-from helix_dbos.store.tool_transaction import SQL
+from helix_dbos.store.tool_transaction import SQL, driver_deadline
 
 
 class ResultTransaction:
@@ -24,6 +24,7 @@ class ResultTransaction:
         self._attempt = attempt
         self._tag = f"helix-dbos {tag}"
         self._ours = False
+        self._driver: object = None
         self._ended_early = False
         event.listen(session.sync_session, "after_begin", self._begun)
         event.listen(session.sync_session, "before_commit", self._refuse_commit)
@@ -34,6 +35,7 @@ class ResultTransaction:
             raise SetupError(
                 "session_factory gives autocommit sessions; on_result's ctx.db needs a transaction."
             )
+        self._driver = connection.connection.driver_connection
         if self._attempt.number > 1:
             connection.execute(SQL["end_earlier_try"], {"tag": self._tag})
         connection.execute(SQL["tag"], {"tag": self._tag})
@@ -58,10 +60,12 @@ class ResultTransaction:
             await results.settle(self._db, self._attempt)
             return
         await self.session.flush()
-        if await results.settle(AppTransaction(self._db, self.session), self._attempt):
-            self._ours = True
-            await self.session.commit()
+        with driver_deadline(self._driver, self._db.timeout):
+            await self.session.execute(SQL["limit_idling"])
+            if await results.settle(AppTransaction(self._db, self.session), self._attempt):
+                self._ours = True
+                await self.session.commit()
 
     async def close(self) -> None:
-        with suppress(exc.SQLAlchemyError, OSError):
+        with suppress(exc.SQLAlchemyError, OSError), driver_deadline(self._driver, self._db.timeout):
             await self.session.close()

@@ -30,8 +30,8 @@ _MAX_SENDS = 5
 _MAX_STATEMENT_BYTES = 2**30 - 2**20  # Past 1 GiB, Postgres just drops the connection.
 
 
-class MailWithdrawnError(StaleStateError):
-    """A commit was to read a message that no longer waits. Plan it again."""
+class MailboxChangedError(StaleStateError):
+    """A commit was to read a message that no longer waits, or to go ahead of one that does. Plan it again."""
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -164,6 +164,8 @@ def _conclude(write: Write, answer: str, attempt: str) -> None:
     match answer:
         case "stale":
             raise StaleStateError(f"{name} changed after it was read. Read it again.")
+        case "mailbox":
+            raise MailboxChangedError(f"{name} had its mail changed just now. Read it again.")
         case "superseded":
             raise RunSupersededError(f"{name} is no longer run by this process.")
         case "stopped":
@@ -198,6 +200,4 @@ def _mail_refusal(session_id: str, sqlstate: str | None) -> HelixError | None:
             return MailboxFullError(
                 f"{name} has {MAX_TIMERS} timers, which is all that it may. Withdraw one, or replace one by its key."
             )
-        case "HX003":
-            return MailWithdrawnError(f"{name} had a message withdrawn just now. Read it again.")
     return None

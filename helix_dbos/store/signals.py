@@ -17,10 +17,7 @@ SQL = load_queries("signals")
 async def add(db: Database, key: str, payload: str) -> bool:
     """Whether this is the key's first payload."""
     named = {"key": key, "payload": payload, "attempt": new_id()}
-    if await repeat_until_known(db, "store the signal", SQL["add"], named):
-        return True
-    first = await query(db, "read the signal", SQL["first"], key=key)  # It may be ours, with its reply lost.
-    return bool(first and first[0].attempt == named["attempt"])
+    return bool(await repeat_until_known(db, "store the signal", SQL["add"], named))
 
 
 async def add_in(transaction: Queryable, key: str, payload: str) -> bool:

@@ -22,6 +22,11 @@ def was_rolled_back_by_chance(error: BaseException | None) -> bool:
     return error.connection_invalidated or DriverFailure.of(error).sqlstate in ("40001", "40P01")
 
 
+def driver_deadline(driver: object, seconds: float) -> AbstractContextManager[None]:
+    """A deadline on the connection under a SQLAlchemy session, if its driver is the one that we can set it on."""
+    return deadline(driver, seconds) if isinstance(driver, psycopg.AsyncConnection) else nullcontext()
+
+
 class ToolTransaction:
     """As a `Queryable`, it runs the staging statement and commits if that was accepted."""
 
@@ -58,9 +63,7 @@ class ToolTransaction:
         self._refuse_commit()
 
     def _deadline(self, parameters: Parameters) -> AbstractContextManager[None]:
-        if isinstance(self._driver, psycopg.AsyncConnection):
-            return deadline(self._driver, self._db.allowance(parameters))
-        return nullcontext()
+        return driver_deadline(self._driver, self._db.allowance(parameters))
 
     async def finish_writes(self) -> None:
         """Send what the ORM still holds and check deferred constraints, so that any fault is the tool's own."""

@@ -6,7 +6,7 @@ from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.planners.mail import steer_commit
 from helix_dbos.store.mail import due_mail
-from helix_dbos.store.sending import MailWithdrawnError
+from helix_dbos.store.sending import MailboxChangedError
 
 
 def plug_in(scope: Scope) -> None:
@@ -21,7 +21,7 @@ async def _read_mail(scope: Scope) -> None:
             return
         try:
             await scope.journal.commit(commit := steer_commit(session, mail))
-        except MailWithdrawnError:
+        except MailboxChangedError:
             continue
         await scope.after_commit(commit)
         return

@@ -56,7 +56,7 @@ class Effect(ABC):
     """Whether the state's row must be up to date after it. Within a run, a large state's row may lag."""
 
     def precondition(self) -> JsonObject:
-        """Other sessions' rows to lock and check before anything is written."""
+        """What to check, beside the session's own row, before anything is written."""
         return {}
 
     @abstractmethod

@@ -12,7 +12,7 @@ from helix_dbos.session.effects.base import Effect, Encoding, LooseEffect, Phase
 from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
 from helix_dbos.session.sizes import SizeCheck
-from helix_dbos.values.json import Json
+from helix_dbos.values.json import Json, JsonObject
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,11 @@ class ReadMail(Effect):
     phase = Phase.SET_UP
 
     mail: Sequence[Mail]
+    none_due: bool = False
+    """The commit is planned on the belief that no mail is due, and is refused if some is."""
+
+    def precondition(self) -> JsonObject:
+        return {"mailbox": [mail.message.id for mail in self.mail]} if self.mail or self.none_due else {}
 
     def encode(self, encoding: Encoding) -> Json:
         ids = [mail.message.id for mail in self.mail]

@@ -121,7 +121,8 @@ class EntryPlanner:
             parent=entry.parent,
             said=entry.parts is not None,
         )
-        effects = [keyed, ReadMail(self.mail), self._attributes()]
+        none_due = keyed.said and not (entry.rewinds or self.session.mail_due)
+        effects = [keyed, ReadMail(self.mail, none_due), self._attributes()]
         if entry.kind == "retry":
             return self._retry(effects)
         if entry.parts is None and not self.mail and self.session.open_calls():

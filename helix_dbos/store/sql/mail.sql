@@ -29,8 +29,7 @@ WHERE coalesce(before, 0) < CAST(%(bytes)s AS bigint) ORDER BY due_at, key;
 SELECT {schema}.agent_post_v1(%(c)s) AS answer;
 
 -- name: withdraw
-SELECT {schema}.agent_withdraw_v1(key, %(message_id)s, %(name)s, %(attempt)s, %(patience)s) AS withdrawn
-FROM {schema}.agent_sessions WHERE id = %(id)s;
+SELECT {schema}.agent_withdraw_v1(%(id)s, %(message_id)s, %(name)s, %(attempt)s, %(patience)s) AS withdrawn;
 
 -- name: take_sessions
 -- Idle sessions whose mail is due. Each is put off, in case its taker dies.

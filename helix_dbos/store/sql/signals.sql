@@ -4,13 +4,10 @@ INSERT INTO {schema}.agent_signals (key, attempt, payload)
 VALUES (%(key)s, CAST(%(attempt)s AS uuid), CAST(%(payload)s AS json)) ON CONFLICT (key) DO NOTHING RETURNING key;
 
 -- name: add
--- The wait is for a transaction that has added the same key.
+-- Returns a row if this attempt has added the key, now or before. The wait is for a transaction that has added it too.
 INSERT INTO {schema}.agent_signals (key, attempt, payload)
 SELECT %(key)s, %(attempt)s::uuid, %(payload)s::json FROM set_config('lock_timeout', %(patience)s, true)
-ON CONFLICT (key) DO NOTHING RETURNING key;
-
--- name: first
-SELECT attempt::text FROM {schema}.agent_signals WHERE key = %(key)s;
+ON CONFLICT (key) DO UPDATE SET attempt = excluded.attempt WHERE agent_signals.attempt = excluded.attempt RETURNING key;
 
 -- name: announce
 SELECT {schema}.agent_announce_v1(%(key)s) AS sessions;

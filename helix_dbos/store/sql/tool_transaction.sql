@@ -12,5 +12,6 @@ SELECT current_setting('transaction_isolation'), set_config('application_name', 
 SET CONSTRAINTS ALL IMMEDIATE;
 
 -- name: limit_idling
--- The session's lock comes next, and must not be held idle for as long as a read-back waits for it.
+-- The lock on a session or an owed result comes next. A frozen process, or a lost COMMIT, must not keep it for as
+-- long as a read-back waits.
 SELECT set_config('idle_in_transaction_session_timeout', '4s', true);
