@@ -2,16 +2,22 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import groupby
 
 from helix_dbos import Message, NotFoundError
 from helix_dbos.history import history_problem
-from helix_dbos.messages import APPROVAL, HIDDEN, Text
-from helix_dbos.results import RUNNING
+from helix_dbos.messages import APPENDED, APPROVAL, HIDDEN, Text
+from helix_dbos.results import MAX_PAGE, RUNNING
 from helix_dbos.values.patches import apply
 from tests.faults import workload
 from tests.support.agents import all_chunks, surviving
+from tests.support.waiting import eventually
 
 MAX_STARTS = 4
+FAR_OFF = timedelta(days=1)
+"""A timer this far ahead is still waiting when the test ends."""
 
 
 @dataclass
@@ -22,7 +28,14 @@ class Promises:
     messages: list[str] = field(default_factory=list)
     """Acknowledged, in order."""
     doubtful: list[str] = field(default_factory=list)
-    """Messages whose outcome was unknown."""
+    """Messages whose outcome, or whose withdrawal's, was unknown."""
+    modes: dict[str, str] = field(default_factory=dict)
+    """For each message that went through the mailbox: `steer`, `queue`, `append` or `timer`."""
+    withdrawn: list[str] = field(default_factory=list)
+    signals: dict[str, str] = field(default_factory=dict)
+    """For each key, the payload that was acknowledged as its first."""
+    reported: bool = False
+    """Whether its agent has `workload.report` as its `on_result`."""
     answers: dict[str, str] = field(default_factory=dict)
     """For each call whose answer was accepted, the token that the answer carried."""
     heard: list = field(default_factory=list)
@@ -32,9 +45,46 @@ class Promises:
     inherited_state: dict = field(default_factory=dict)
 
 
+async def come_to_rest(helix, *sessions):
+    """Wait until nothing more should happen to these sessions without a caller."""
+    for promises in sessions:
+        await eventually(partial(_is_at_rest, helix, promises), interval=0.1)
+
+
+async def _is_at_rest(helix, promises):
+    name = promises.session_id
+    try:
+        before = await helix.snapshot(name)
+    except NotFoundError:
+        return True
+    left = list(_left_undone(promises, before, await _mailbox(helix, name)))
+    left += await helix.owed_results(session_id=name)
+    assert not left, f"{name}: {left}"
+    after = await helix.session(name)
+    return (before.run_id, before.status) == (after.run_id, after.status)
+
+
+async def _mailbox(helix, session_id):
+    return (await helix.mailbox(session_id, limit=MAX_PAGE)).items
+
+
+def _left_undone(promises, snapshot, mailbox):
+    if snapshot.status in RUNNING:
+        yield f"it is still {snapshot.status}"
+    elif snapshot.status == "paused":
+        if came := promises.signals.keys() & {call.signal_key for call in snapshot.pending}:
+            yield f"it still waits for {came}"
+    else:
+        soon, stopped = datetime.now(UTC) + FAR_OFF / 2, snapshot.status != "completed"
+        if due := [m.text for m in mailbox if (m.at or m.sent_at) < soon and not (m.held and stopped)]:
+            yield f"it is {snapshot.status}, and {due} still wait"
+
+
 async def audit(helix, url, ledger, sessions):
     """Every broken promise, as a line of text that begins with its kind."""
-    effects, runs = defaultdict(list), defaultdict(list)
+    effects, runs, reports = defaultdict(list), defaultdict(list), defaultdict(list)
+    for session_id, *report in workload.read_reports(url):
+        reports[session_id].append(report)
     for session_id, call in workload.read_effects(url):
         effects[session_id].append(call)
     for event in ledger.events("ran"):
@@ -42,47 +92,99 @@ async def audit(helix, url, ledger, sessions):
     problems = []
     for promises in sessions:
         name = promises.session_id
-        async for kind, detail in _session_problems(helix, promises, effects[name], runs[name]):
+        async for kind, detail in _session_problems(
+            helix, promises, effects[name], runs[name], reports[name]
+        ):
             problems.append(f"{kind}: session {name}: {detail}")
     return problems
 
 
-async def _session_problems(helix, promises, effects, runs):
+async def _session_problems(helix, promises, effects, runs, reports):
     try:
         snapshot = await helix.snapshot(promises.session_id)
     except NotFoundError:
         if promises.messages:
             yield "message", "the session does not exist"
         return
+    mailbox = await _mailbox(helix, promises.session_id)
+    for detail in _left_undone(promises, snapshot, mailbox):
+        yield "stranded", detail
     if snapshot.status in RUNNING:
-        yield "stranded", f"it is still {snapshot.status}"
         return
+    ended = (await helix.runs(promises.session_id, limit=MAX_PAGE)).items
     own = [*snapshot.messages[promises.inherited :], *snapshot.staged]
     rows = {message.tool_result.tool_call_id: message for message in own if message.role == "tool"}
+    reminders = list(map(workload.reminder, _succeeded(rows.values(), ["remind"])))
+    modes = promises.modes | dict.fromkeys(reminders, "timer")
     checks = {
-        "message": _messages(promises, own),
+        "message": _messages(promises, [*promises.messages, *reminders], modes, own, mailbox),
+        "reply": _replies(snapshot, own),
+        "signal": _signals(promises, rows),
+        "result": _reports(ended, reports) if promises.reported else (),
         "answer": _answers(promises, snapshot, rows),
         "history": _history(snapshot),
-        "effect": _effects(rows, effects),
+        "effect": _effects(rows, effects, runs),
         "tool": _tool_runs(rows, runs),
         "state": _state(snapshot),
-        "stream": _stream(promises, snapshot, own, await all_chunks(helix, promises.session_id)),
-        "run": _failures(await helix.runs(promises.session_id)),
+        "stream": _stream(promises, snapshot, own, modes, await all_chunks(helix, promises.session_id)),
+        "run": _failures(ended),
     }
     for kind, details in checks.items():
         for detail in details:
             yield kind, detail
 
 
-def _messages(promises, own):
-    stored = [each.text for each in own if each.role == "user" and HIDDEN not in each.metadata]
+def _is_said(message):
+    return (message.role == "user" or APPENDED in message.metadata) and HIDDEN not in message.metadata
+
+
+def _is_reply(message):
+    return message.role == "assistant" and APPENDED not in message.metadata
+
+
+def _messages(promises, acknowledged, modes, own, mailbox):
+    """Mail keeps its order within its mode, and with the entries' messages. A timer has only its time."""
+    stored = [*(each.text for each in own if _is_said(each)), *(mail.text for mail in mailbox)]
     certain = [text for text in stored if text not in promises.doubtful]
-    if certain != promises.messages or len(set(stored)) != len(stored):
-        yield f"{promises.messages} were acknowledged, and {stored} are stored"
+    expected = [text for text in acknowledged if text not in (*promises.doubtful, *promises.withdrawn)]
+
+    def in_order(mode):
+        found, wanted = ([t for t in texts if modes.get(t, mode) == mode] for texts in (certain, expected))
+        return found == wanted
+
+    once = sorted(certain) == sorted(expected) and len(set(stored)) == len(stored)
+    if not (once and all(map(in_order, ("steer", "queue", "append")))) or set(stored) & {*promises.withdrawn}:
+        yield f"{expected} were acknowledged, and {stored} are stored; their modes are {modes}"
+
+
+def _replies(snapshot, own):
+    """Only a stop or a failure may leave a message without a reply."""
+    wanting = [each for each in own if APPENDED not in each.metadata and (_is_said(each) or _is_reply(each))]
+    if wanting and _is_said(wanting[-1]) and snapshot.status not in ("failed", "interrupted"):
+        yield f"it is {snapshot.status}, and {wanting[-1].text!r} has none"
+
+
+def _signals(promises, rows):
+    for call in _succeeded(rows.values(), ["wait"]):
+        key, got = workload.signal_key(promises.session_id, sum(call.encode())), rows[call].tool_result.result
+        if not str(got).startswith(key) or promises.signals.get(key, got) != got:
+            yield f"{call} waited for {key}, whose first payload was {promises.signals.get(key)}, and got {got}"
+
+
+def _reports(runs, reports):
+    """A run that is stopped in its pause ends twice. No other is reported twice."""
+    expected = [(run.run_id, run.status) for run in runs if run.entry != "fork"]
+    found = []
+    for run_id, its_reports in groupby(reports, key=lambda report: report[0]):
+        statuses = [status for _, status in its_reports]
+        stopped_in_a_pause = statuses in (["paused", "interrupted"], ["paused", "failed"])
+        found += [(run_id, status) for status in statuses[stopped_in_a_pause:]]
+    if found != expected:
+        yield f"{expected} ended, and {reports} were reported"
 
 
 def _answers(promises, snapshot, rows):
-    still_open = {call.tool_call_id for call in snapshot.messages[-1].calls} - rows.keys()
+    still_open = {call.tool_call_id for last in snapshot.messages[-1:] for call in last.calls} - rows.keys()
     waiting = {call.tool_call_id for call in snapshot.pending}
     for call, token in promises.answers.items():
         row = rows.get(call)
@@ -102,8 +204,10 @@ def _succeeded(rows, tools):
     return [part.tool_call_id for part in parts if part.tool_name in tools and not part.failed]
 
 
-def _effects(rows, effects):
-    expected = _succeeded(rows.values(), workload.TRANSACTIONAL)
+def _effects(rows, effects, runs):
+    """A wait's effect commits as the wait begins, and stays however that ends."""
+    waits = {run["call"] for run in runs if run["tool"] == "wait"} & set(effects)
+    expected = {*_succeeded(rows.values(), workload.TRANSACTIONAL), *waits}
     if sorted(effects) != sorted(expected):
         yield f"{expected} succeeded, and the table holds {effects}"
 
@@ -134,7 +238,7 @@ def _failures(runs):
             yield f"it failed with {run.error!r}"
 
 
-def _stream(promises, snapshot, own, chunks):
+def _stream(promises, snapshot, own, modes, chunks):
     if [chunk.sequence for chunk in chunks] != list(range(1, len(chunks) + 1)):
         yield "its sequences have a gap or a repeat"
     if promises.heard != chunks[: len(promises.heard)]:
@@ -143,6 +247,11 @@ def _stream(promises, snapshot, own, chunks):
     streamed, stored = _as_streamed(kept), _as_stored(own)
     if streamed != stored:
         yield f"only the stream has {list(streamed - stored)}; only the history has {list(stored - streamed)}"
+    announced = [c.text for c in kept if c.type == "message_added" and modes.get(c.text) != "append"]
+    if announced != (
+        read := [m.text for m in own if _is_said(m) and modes.get(m.text, "append") != "append"]
+    ):
+        yield f"it announces {announced}, and {read} were read"
     patches = [patch for chunk in kept if chunk.type == "state_patch" for patch in chunk.patches]
     if (state := apply(promises.inherited_state, patches)) != snapshot.state:
         yield f"its patches give {state}, and the state is {snapshot.state}"
@@ -169,7 +278,7 @@ def _as_streamed(chunks):
 def _as_stored(messages):
     facts, replies = Counter(), 0
     for message in messages:
-        if message.role == "assistant":
+        if _is_reply(message):
             replies += 1
             facts[replies, "reply", message.id, message.text] += 1
             facts.update((replies, "call", call.tool_call_id, call.tool_name) for call in message.calls)

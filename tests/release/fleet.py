@@ -9,7 +9,7 @@ from functools import partial
 from helix_dbos import Helix, HelixError
 from helix_dbos.messages import HIDDEN
 from tests.faults import workload
-from tests.faults.audit import Promises, audit
+from tests.faults.audit import Promises, audit, come_to_rest
 from tests.release import office
 from tests.release.first_release import CHECKOUT, run
 from tests.support.sql import execute
@@ -90,6 +90,19 @@ class Fleet:
         await process.start(agent, f"{tag} {steps}", session_id=session_id)
         sent.append(f"{tag} {steps}")
         return tag
+
+    async def mail(self, process, session_id, steps="", *, mode="steer"):
+        """Send a message to a session that has had one, whatever it is doing, and return its tag."""
+        told = self.promises[session_id]
+        tag = f"{session_id}-{len(told.messages)}"
+        await process.send("desk", message := f"{tag} {steps}", session_id=session_id, mode=mode)
+        told.messages.append(message)
+        told.modes[message] = mode
+        return tag
+
+    async def rest(self):
+        async with Helix(self.url, worker=False, retention=None) as helix:
+            await come_to_rest(helix, *self.promises.values())
 
     async def turn(self, process, session_id, steps="", *, ends="completed"):
         tag = await self.send(process, session_id, steps)

@@ -3,6 +3,7 @@
 In "m7 lookup+notify! clerk:mail", `m7` makes the message unique, and each further word is one reply's calls.
 `clerk:` and `spawn:` give the rest of the word to a sub-agent or a companion. A call with `!` hangs, the first
 time, until the test records "go". So does the reply `talk!`, after its first word. `stumble` fails once.
+With `reports`, which the first release cannot have, `desk` has an `on_result` and the tool `wait`.
 """
 
 import asyncio
@@ -61,7 +62,7 @@ async def _script(messages):
     )
 
 
-def _agents():
+def _agents(reports):
     tools = [
         _tool("lookup", idempotent=True),
         _tool("notify"),
@@ -72,8 +73,10 @@ def _agents():
     ]
     agent = partial(Agent, model=ScriptedModel(_script), state_type=workload.Seen)
     clerk = agent("clerk", tools=tools)
+    more_tools = [_tool("wait", transactional=True)] if reports else []
+    options = {"on_result": workload.report} if reports else {}
     return [
-        agent("desk", tools=[*tools, clerk.as_tool()], companions=[clerk]),
+        agent("desk", tools=[*tools, *more_tools, clerk.as_tool()], companions=[clerk], **options),
         agent("batch", tools=tools, queue=QueueLimits(concurrency=1)),
     ]
 
@@ -90,7 +93,7 @@ async def _obey(helix, reader, writer):
 
 
 @asynccontextmanager
-async def serve(url, *, host_version=None, **options):
+async def serve(url, *, host_version=None, reports=False, **options):
     """With `host_version`, the app launches a DBOS of its own, under that application version."""
     if host_version:
         config = {"name": "office", "system_database_url": url, "application_version": host_version}
@@ -98,7 +101,7 @@ async def serve(url, *, host_version=None, **options):
         DBOS.launch()
     settings = {"failover_after": 3, "drain_timeout": 0.2} | options
     async with (
-        Helix(url, agents=_agents(), **settings) as helix,
+        Helix(url, agents=_agents(reports), **settings) as helix,
         await asyncio.start_server(partial(_obey, helix), "127.0.0.1", 0) as server,
     ):
         ledger().append("listening", port=server.sockets[0].getsockname()[1], code=helix_dbos.__file__)

@@ -574,6 +574,17 @@ BEGIN
         AND (owner IS NULL OR EXISTS (SELECT FROM agent_replicas WHERE id = s.owner AND format >= 2));
 END $$;
 
+-- Mail that came in the middle of such a run keeps that release away once it has let go of the run.
+CREATE FUNCTION agent_guard_mail_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    PERFORM agent_require_format_2_v1(NEW.key) WHERE EXISTS (SELECT FROM agent_mail WHERE session = NEW.key AND body IS NOT NULL);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_let_go AFTER UPDATE OF owner ON agent_sessions FOR EACH ROW
+    WHEN (NEW.format < 2 AND OLD.owner IS NOT NULL AND NEW.owner IS NULL) EXECUTE FUNCTION agent_guard_mail_v1();
+
 -- Brings a locked session's mail_due_at up to date with its mailbox.
 CREATE FUNCTION agent_note_mail_v1(session_key bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
