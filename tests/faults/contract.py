@@ -27,8 +27,14 @@ READ_BACKS = (None, "cut", "drop_reply", "hold")
 RIVALS = (None, "writer", "successor")
 
 _LANDINGS = """
-SELECT count(*) FROM {schema}.agent_chunks c JOIN {schema}.agent_sessions s ON s.key = c.session
-WHERE s.id = %(id)s AND strpos(c.body, %(mark)s) > 0
+SELECT count(*) FROM {schema}.agent_sessions s, LATERAL (
+    SELECT body FROM {schema}.agent_chunks WHERE session = s.key
+    UNION ALL SELECT body::text FROM {schema}.agent_mail WHERE session = s.key) written
+WHERE s.id = %(id)s AND strpos(body, %(mark)s) > 0
+"""
+_WAITING_MAIL = """
+SELECT count(*) FROM {schema}.agent_mail m JOIN {schema}.agent_sessions s ON s.key = m.session
+WHERE s.id = %(id)s AND body IS NOT NULL
 """
 
 
@@ -52,7 +58,7 @@ class Case:
         refusal = "RunSupersededError" if fenced else "StaleStateError"
         if self.delivery == "reply_lost":
             return {refusal if self.is_overwritten else APPLIED}
-        if self.rival:
+        if self.rival and self.kind not in writes.POSTS:
             return {refusal}
         if self.read_back:
             return {APPLIED}
@@ -60,8 +66,12 @@ class Case:
 
     @property
     def is_overwritten(self):
-        """A staged row is not history: a successor replaces it, and its first writer must only stand down."""
-        return (self.kind, self.delivery, self.rival) == ("stage", "reply_lost", "successor")
+        """A staged row is not history: a successor replaces it, and its first writer must only stand down.
+
+        Mail that went with the row stays, and still shows that it landed.
+        """
+        replaced = (self.delivery, self.rival) == ("reply_lost", "successor")
+        return replaced and self.kind in ("stage", "stage_wait")
 
 
 class Bench:
@@ -90,9 +100,14 @@ class Bench:
         [(count,)] = await self.direct.execute(_LANDINGS, {"id": write.session.id, "mark": mark})
         return count
 
+    async def waiting_mail(self, write):
+        [(count,)] = await self.direct.execute(_WAITING_MAIL, {"id": write.session.id})
+        return count
+
     async def check(self, case):
         """Returns the write's answers, or raises `WrongAnswer`."""
         write, mark = await self.prepare(case.kind)
+        waited = await self.waiting_mail(write)
         answers = await self._answers(case, write, mark)
         landings = await self.landings(write, mark)
         if landings != (answers[-1] == APPLIED or case.is_overwritten):
@@ -102,6 +117,9 @@ class Bench:
             raise WrongAnswer(f"{case} answered {answers}, not {unknown} and then one of {case.allowed()}")
         if not case.rival:
             await self.check_memory(write.session)
+            added = await self.waiting_mail(write) - waited
+            if added != landings * writes.MAIL_ADDED.get(case.kind, 0):
+                raise WrongAnswer(f"{case} landed {landings} time(s), and added {added} to the mailbox")
         return answers
 
     async def check_memory(self, session):
@@ -139,7 +157,7 @@ class Bench:
         kind = case.kind
         if not session.running:
             kind = "next_turn"
-        elif case.rival == "writer" or kind in writes.ENTRIES:
+        elif case.rival == "writer" or kind in (*writes.ENTRIES, "read_mail"):
             kind = "commit_state"
         if session.running and case.rival == "successor":
             session = await self.take_over(session)
@@ -149,7 +167,8 @@ class Bench:
         """Give the run to a new owner, as a failover does, and return that owner's session."""
         lease = partial(ownership.Lease, session.id, session.run_id)
         await ownership.release(self.direct, lease(session.epoch), session.owner)
-        assert await ownership.claim(self.direct, lease(session.epoch + 1), new_id())
+        await ownership.beat(self.direct, successor := new_id(), 60, "version", [session.agent])
+        assert await ownership.claim(self.direct, lease(session.epoch + 1), successor)
         return (await load(self.direct, session.id, "all")).session
 
 
@@ -161,6 +180,6 @@ async def _release_after(fault, seconds):
 
 def _facts(session):
     messages = [message.id for message in session.history.messages]
-    staged = {call: (each.starts, each.result.id) for call, each in session.staged.items()}
+    staged = {call: (each.starts, each.wait or each.result.id) for call, each in session.staged.items()}
     run = session.status, session.run_id, session.owner
     return session.key, session.version, session.head, run, session.state, messages, staged

@@ -44,6 +44,13 @@ FAULTS = {
 _WAITING = (
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 )
+_GATE = """
+CREATE FUNCTION gate() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN PERFORM set_config('lock_timeout', '0', true), pg_advisory_xact_lock_shared(1); RETURN NULL; END $$;
+CREATE CONSTRAINT TRIGGER gate AFTER UPDATE ON helix.agent_sessions INITIALLY DEFERRED
+FOR EACH ROW EXECUTE FUNCTION gate()
+"""
+"""While advisory lock 1 is taken, a write can do everything but commit."""
 
 
 @asynccontextmanager
@@ -101,10 +108,11 @@ async def test_a_read_back_waits_for_a_write_that_the_server_is_still_making(
         return await bench.direct.execute(_WAITING, {}) == [(count,)]
 
     async with await psycopg.AsyncConnection.connect(helix_database_url) as blocker:
-        for kind in set(writes.KINDS) - {"create"}:
+        await blocker.execute(_GATE)
+        await blocker.commit()
+        for kind in writes.KINDS:
             write, mark = await bench.prepare(kind)
-            # This lets a write do everything but its last statement, which updates the session.
-            await blocker.execute("LOCK TABLE helix.agent_sessions IN SHARE MODE")
+            await blocker.execute("SELECT pg_advisory_xact_lock(1)")
             faults = bench.proxy.hold(mark.encode()), bench.proxy.delay(READ_BACK)
             answer = asyncio.create_task(bench.answer(write))
             for count, fault in enumerate(faults, 1):
@@ -144,7 +152,7 @@ async def test_having_no_connection_is_not_applied_but_never_hides_an_earlier_un
 
 
 async def test_a_replaced_owner_is_refused_although_the_version_has_not_moved(bench):
-    for kind in set(writes.KINDS) - set(writes.ENTRIES):
+    for kind in set(writes.KINDS) - {*writes.ENTRIES, *writes.POSTS}:
         write, mark = await bench.prepare(kind)
         await bench.take_over(write.session)
         assert (await bench.answer(write), await bench.landings(write, mark)) == ("RunSupersededError", 0)

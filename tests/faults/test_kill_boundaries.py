@@ -11,7 +11,7 @@ from helix_dbos import Helix, NotFoundError
 from helix_dbos.messages import SYNTHETIC
 from helix_dbos.testing import CuttingProxy
 from tests.faults import workload
-from tests.faults.audit import Promises
+from tests.faults.audit import Promises, come_to_rest
 from tests.support.replicas import ledger
 from tests.support.waiting import PATIENCE, eventually
 
@@ -29,11 +29,33 @@ async def victim(url, *, name, **options):
         yield
 
 
-async def kill_at(replicas, url, name, moment, write):
-    """Kill a run at its write of this number, or at its tool's COMMIT. False if it has no such write."""
+@asynccontextmanager
+async def victim_with_mail(url, *, name, **options):
+    """Mail comes during a run's last reply. The turn that it starts sends more, and waits for a signal."""
+    async with workload.build(url, agents=[name], failover_after=3, reports=True, **options) as helix:
+        first, late = mail_of(name)
+        await helix.send(name, first, session_id=name)
+        ledger().append("acknowledged", session=name, text=first)
+        await ledger().wait("asked", message=name)
+        sent = await helix.send(name, late, session_id=name)
+        ledger().append("acknowledged", session=name, text=late)
+        ledger().append("enough", message=name)
+        [call] = (await sent.result()).pending
+        await helix.signal(call.signal_key, call.signal_key)
+        await come_to_rest(helix, Promises(name))
+        ledger().append("survived", session=name)
+        yield
+
+
+def mail_of(name):
+    return [f"{name} linger", f"{name}-late remind+wait"]
+
+
+async def kill_at(replicas, url, victim, name, moment, pattern, skip):
+    """Kill a process at its write, or its `ctx.db`'s COMMIT, of this number. False if it has no such one."""
     with CuttingProxy(url) as store, CuttingProxy(url) as tools:
         doomed = Future()
-        proxy, pattern, skip = (tools, TOOL_COMMIT, 0) if write == "commit" else (store, ANY_WRITE, write)
+        proxy = tools if pattern == TOOL_COMMIT else store
         fault = MOMENTS[moment](proxy, pattern, skip=skip, on_fire=lambda: doomed.result().kill())
         replica = replicas.spawn(victim, store.url, name=name, tool_url=tools.url)
         doomed.set_result(replica)
@@ -43,12 +65,13 @@ async def kill_at(replicas, url, name, moment, write):
         return bool(fault.fired)
 
 
-async def kill_at_every_boundary(replicas, url, agent, moment):
+async def kill_at_every_boundary(replicas, url, victim, agent, moment, *, commits=1):
     """Returns the sessions whose runs were killed, and then one whose run was not."""
-    killed = [f"{agent}-commit"]
-    assert await kill_at(replicas, url, killed[0], moment, "commit")
+    killed = [f"{agent}-commit-{number}" for number in range(commits)]
+    for number, name in enumerate(killed):
+        assert await kill_at(replicas, url, victim, name, moment, TOOL_COMMIT, number)
     write = 0
-    while await kill_at(replicas, url, name := f"{agent}-{write}", moment, write):
+    while await kill_at(replicas, url, victim, name := f"{agent}-{write}", moment, ANY_WRITE, write):
         killed.append(name)
         write += 1
     return killed, name
@@ -66,7 +89,7 @@ def shape(snapshot):
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize(("agent", "writes"), [("plain", 9), ("hooked", 14)])
 async def test_a_run_killed_at_any_write_finishes_the_same(url, replicas, assert_kept, agent, writes, moment):
-    killed, untouched = await kill_at_every_boundary(replicas, url, agent, moment)
+    killed, untouched = await kill_at_every_boundary(replicas, url, victim, agent, moment)
     assert len(killed) > writes
     async with Helix(url, worker=False) as helix:
         left = {}
@@ -87,6 +110,36 @@ async def test_a_run_killed_at_any_write_finishes_the_same(url, replicas, assert
             assert_nothing_repeated(at_death, since)
         assert sorted(session for session, _ in workload.read_effects(url)) == sorted([*left, untouched])
         await assert_kept(helix, *(Promises(name, [f"{name} {PLAN}"]) for name in left))
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("moment", MOMENTS)
+async def test_mail_that_races_with_a_runs_end_is_answered_and_reported_once(
+    url, replicas, assert_kept, moment
+):
+    """The COMMITs are those of the tool that waits, and of `on_result` for each of the three runs."""
+    killed, _ = await kill_at_every_boundary(replicas, url, victim_with_mail, "mail", moment, commits=4)
+    assert len(killed) >= 16
+    sessions = []
+    for name in killed:
+        replicas.ledger.append("enough", message=name)
+        acknowledged = [event["text"] for event in replicas.ledger.events("acknowledged", session=name)]
+        keys = [workload.signal_key(name, number) for number in range(workload.SIGNALS_PER_SESSION)]
+        told = Promises(name, acknowledged, doubtful=mail_of(name)[len(acknowledged) :], reported=True)
+        told.modes, told.signals = dict.fromkeys(mail_of(name), "steer"), {key: key for key in keys}
+        sessions.append(told)
+
+    await replicas.start(workload.build, url, agents=killed, failover_after=3, reports=True)
+    async with Helix(url, worker=False) as helix:
+        for key in (key for told in sessions for key in told.signals):
+            await helix.signal(key, key)
+        await come_to_rest(helix, *sessions)
+        await assert_kept(helix, *sessions)
+        assert {session.status for session in await helix.sessions()} == {"completed"}
+
+    calls = replicas.ledger.events("reported")
+    assert len({(call["run"], call["key"]) for call in calls}) == len(workload.read_reports(url))
+    assert moment == "after" or len(calls) > len(workload.read_reports(url))
 
 
 def assert_same_history(now, expected, at_death):

@@ -1,4 +1,4 @@
-"""Random entries, answers, stops, retries, forks, crashes and cut connections break no promise.
+"""Random entries, mail, signals, answers, stops, retries, forks, crashes and cut connections break no promise.
 
 A seed fixes the dice, though not the timing that they meet. HELIX_TEST_SEEDS=10-50 tries more of them.
 """
@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from itertools import cycle
 
@@ -23,26 +24,28 @@ from helix_dbos import (
     TransportError,
 )
 from tests.faults import workload
-from tests.faults.audit import Promises
+from tests.faults.audit import FAR_OFF, Promises, come_to_rest
 from tests.support.waiting import PATIENCE
 
 FIRST_SEED, LAST_SEED = map(int, os.getenv("HELIX_TEST_SEEDS", "1-1").split("-"))
-SESSIONS, MOVES = 8, 25
+SESSIONS, MOVES = 8, 35
 REMOTE_AGENTS = ["plain-remote", "hooked-remote"]
-OPTIONS = {"pace": 0.08, "failover_after": 1.0, "drain_timeout": 0.2}
+OPTIONS = {"pace": 0.08, "failover_after": 1.0, "drain_timeout": 0.2, "reports": True}
 PATTERNS = (b'"attempt":"', b'"kind":"answer"', b'"open":', b"agent_read_back_v1", b"agent_flush_v2")
 PATTERNS += (b"agent_request_stop_v1", b"agent_stage_v1", b"COMMIT\0", b"SET owner")
-_UNFINISHED = {"go_on": 10, "send": 3}
+PATTERNS += (b"agent_post_v1", b'"read":', b"agent_withdraw_v1", b".agent_signals (", b"settled AS")
+_UNFINISHED = {"go_on": 10, "start": 3, "append": 2}
 LIKELY = {
     "queued": {"wait": 25},
-    "active": {"wait": 10, "stop": 4, "crash": 4},
+    "active": {"wait": 10, "stop": 4, "crash": 4, "send": 8},
     "paused": {"answer": 15, "stop": 1},
-    "completed": {"send": 15},
+    "completed": {"start": 12},
     "failed": _UNFINISHED,
     "interrupted": _UNFINISHED,
 }
 """The weights of the moves that suit each status. Those in `ALWAYS` are added, and are mostly refused."""
-ALWAYS = {"send": 1, "answer": 0.5, "stop": 1, "go_on": 0.5, "fork": 0.7, "cut": 3, "deliver": 1}
+ALWAYS = {"start": 1, "answer": 0.5, "stop": 1, "go_on": 0.5, "fork": 0.7, "cut": 4, "deliver": 1}
+ALWAYS |= {"send": 4, "set_timer": 1.5, "append": 1.5, "withdraw": 2, "signal": 0.5}
 REFUSALS = (AgentAlreadyRunningError, RunStartRejectedError, NotFoundError, TransportError)
 
 
@@ -96,6 +99,7 @@ class Sequence:
         self._become(Promises(name))
 
     def _become(self, promises):
+        promises.reported = True
         self._told, self._id = promises, promises.session_id
         self._world.sessions.append(promises)
 
@@ -113,18 +117,58 @@ class Sequence:
         except NotFoundError:
             return "completed"
 
-    async def send(self):
+    def _message(self):
         names = [tool.name for tool in workload.TOOLS]
         steps = ["+".join(self._dice.choices(names, k=self._dice.randint(1, 3))) for _ in range(2)]
         steps = self._dice.sample([*steps, "stumble"], self._dice.randint(0, 3))
-        message = " ".join([f"{self._id}.{self._number}", *steps])
-        on_pending = self._dice.choice(["cancel", "reject", "reject"])
+        return " ".join([f"{self._id}.{self._number}", *steps])
+
+    async def _say(self, message, request):
         try:
-            await self._helix.start(self._agent, message, session_id=self._id, on_pending=on_pending)
+            await request
         except CommitOutcomeUnknownError:
             self._told.doubtful.append(message)
         else:
             self._told.messages.append(message)
+
+    async def start(self):
+        message, on_pending = self._message(), self._dice.choice(["cancel", "reject", "reject"])
+        await self._say(
+            message, self._helix.start(self._agent, message, session_id=self._id, on_pending=on_pending)
+        )
+
+    async def send(self, at=None):
+        message, mode = self._message(), self._dice.choice(["steer", "queue"])
+        self._told.modes[message] = mode if at is None else "timer"
+        await self._say(
+            message,
+            self._helix.send(self._agent, message, session_id=self._id, mode=mode, at=at, key=message),
+        )
+
+    async def set_timer(self):
+        await self.send(self._dice.choice([FAR_OFF, *(timedelta(seconds=s) for s in (0, 0.1, 0.5))]))
+
+    async def append(self):
+        message, role = f"{self._id}.{self._number}", self._dice.choice(["user", "assistant"])
+        self._told.modes[message] = "append"
+        await self._say(message, self._helix.append(self._id, message, role=role))
+
+    async def withdraw(self):
+        """Any of the latest messages, whether it still waits or is just being read."""
+        message = self._dice.choice(list(self._told.modes)[-2:] or ["never sent"])
+        try:
+            if await self._helix.withdraw(self._id, key=message):
+                assert message not in self._told.withdrawn, "withdrawn twice"
+                self._told.withdrawn.append(message)
+        except CommitOutcomeUnknownError:
+            self._told.doubtful.append(message)
+
+    async def signal(self):
+        await self._signal(workload.signal_key(self._id, self._dice.getrandbits(8)), str(self._number))
+
+    async def _signal(self, key, token):
+        if await self._helix.signal(key, payload := f"{key} {token}"):
+            assert self._told.signals.setdefault(key, payload) == payload, "first twice"
 
     async def answer(self):
         pending = (await self._helix.snapshot(self._id)).pending
@@ -134,6 +178,9 @@ class Sequence:
     async def _answer(self, call, token):
         where = self._id, call.tool_call_id
         with suppress(*REFUSALS, CommitOutcomeUnknownError):
+            if call.kind == "signal":
+                await self._signal(call.signal_key, token)
+                return
             if call.kind == "client":
                 answer = await self._helix.submit_tool_result(*where, result=token)
             else:
@@ -180,6 +227,7 @@ async def take_a_last_turn(helix, told):
     message = f"{told.session_id}.last"
     assert (await (await helix.resume(told.session_id, message)).result(PATIENCE)).status == "completed"
     told.messages.append(message)
+    await come_to_rest(helix, told)
 
 
 @pytest.mark.timeout(300)
@@ -193,9 +241,15 @@ async def test_no_sequence_of_moves_and_faults_breaks_a_promise(url, proxy, repl
         world.heal()
         existing = {session.session_id for session in await helix.sessions()}
         sessions = [told for told in world.sessions if told.session_id in existing]
-        await asyncio.gather(*(helix.result(told.session_id, timeout=PATIENCE) for told in sessions))
+        await come_to_rest(helix, *sessions)
         await assert_kept(helix, *world.sessions)
         await asyncio.gather(*(take_a_last_turn(helix, told) for told in sessions))
         await assert_kept(helix, *sessions)
     assert any(fault.fired for fault in world.faults)
-    assert any(len(told.messages) > 1 for told in sessions)
+    assert {mode for told in sessions for mode in told.modes.values()} == {
+        "steer",
+        "queue",
+        "append",
+        "timer",
+    }
+    assert any(told.withdrawn for told in sessions) and any(told.signals for told in sessions)
