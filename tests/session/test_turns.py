@@ -2,9 +2,19 @@ from datetime import UTC, datetime
 
 from helix_dbos import ProviderError
 from helix_dbos.limits import Usage
-from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, Message, Text, ToolCall, ToolResult
+from helix_dbos.messages import (
+    APPENDED,
+    HIDDEN,
+    INTERRUPTED,
+    OUTPUT,
+    SYNTHETIC,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from helix_dbos.results import PendingCall, RunInfo, Snapshot
-from helix_dbos.session.turns import is_reply_id, turns_of
+from helix_dbos.session.turns import is_reply_id, turn_answering, turns_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -21,8 +31,8 @@ def call(call_id):
     return ToolCall(call_id, "look", {})
 
 
-def result(call_id, value="seen", *, failed=False, **metadata):
-    return Message("tool", (ToolResult(call_id, "look", value, failed),), metadata)
+def result(call_id, value="seen", *, failed=False, run=None, **metadata):
+    return Message("tool", (ToolResult(call_id, "look", value, failed),), metadata, run_id=run)
 
 
 def waiting(call_id, kind):
@@ -105,4 +115,28 @@ def test_a_replys_id_outlasts_later_runs_and_changes_with_a_regeneration():
     [resumed] = turns_of(snapshot(user("go"), reply(Text("a"), run="r2")))
     [regenerated] = turns_of(snapshot(user("go", "r3")))
     assert begun.reply_id == resumed.reply_id != regenerated.reply_id
-    assert is_reply_id(begun.reply_id) and not is_reply_id(begun.user.id)
+    assert is_reply_id(begun.reply_id) and not is_reply_id(begun.opening.id)
+
+
+def test_messages_that_went_in_together_are_answered_by_the_reply_of_the_last():
+    turns = turns_of(snapshot(user("one"), user("two"), reply(Text("a"))))
+    assert [turn.has_reply for turn in turns] == [False, True]
+    assert turn_answering(turns, "one") is turn_answering(turns, "two") is turns[1]
+    assert turn_answering(turns, "three") is None
+
+
+def test_a_steer_completes_the_turn_before_it_but_a_message_that_closed_its_calls_does_not():
+    asked = user("one"), reply(call("a"))
+    steered = snapshot(*asked, result("a", run="r1"), user("two"))
+    closed = snapshot(
+        *asked, result("a", run="r2", **{SYNTHETIC: {"kind": "not_executed"}}), user("two", "r2")
+    )
+    assert [turns_of(one)[0].status for one in (steered, closed)] == ["completed", "interrupted"]
+
+
+def test_an_appended_message_has_a_reply_only_if_a_run_goes_on_from_it():
+    history = user("one"), reply(Text("By hand."), **{APPENDED: True})
+    failed = turns_of(snapshot(*history, status="failed"))
+    assert [(turn.has_reply, turn.status) for turn in failed] == [(True, "failed"), (False, "completed")]
+    running = turns_of(snapshot(*history, status="active"))
+    assert [(turn.has_reply, turn.running) for turn in running] == [(False, False), (True, True)]

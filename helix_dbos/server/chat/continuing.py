@@ -62,7 +62,9 @@ async def continue_reply(caller: Caller, request: Continue) -> EventStream:
     if outcome.run_id is not None and before.turn is not None:
         _catch_up(writer, request, before.turn)
         writer.go_on()
-        return following(caller, writer, outcome.run_id, before.snapshot.stream_sequence)
+        return following(
+            caller, writer, before.turn.opening.id, outcome.run_id, before.snapshot.stream_sequence
+        )
     return _as_it_stands(caller, writer, request, await _read(caller, request))
 
 
@@ -167,4 +169,4 @@ async def _take_up(caller: Caller, session: SessionInfo, request: Continue) -> E
     started = await caller.enter(kind, session)
     writer = writer_for(caller, request.message_id, request.calls)
     write_steps(writer, before.turn, first=len(before.turn.steps))
-    return following(caller, writer, started.run_id, started.start_sequence)
+    return following(caller, writer, before.turn.opening.id, started.run_id, started.start_sequence)

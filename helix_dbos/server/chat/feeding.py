@@ -1,6 +1,6 @@
 """Feeding a `Writer` with frames: a live run's, or those that a stored turn is replayed as."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from helix_dbos.errors import HelixError
 from helix_dbos.server.chat.writer import Writer
@@ -31,7 +31,7 @@ def _write_failure(writer: Writer, error: HelixError, *, run_failed: bool) -> No
 class Follower:
     """Turns one session's frames into a reply. In the backlog, a model attempt that died is left out.
 
-    A message that joins the history ends the reply, unless it is among the `earlier` ones, which the reply follows.
+    It stops at a message that joins the history, and keeps that message's id as `added`.
     """
 
     def __init__(self, writer: Writer, session_id: str) -> None:
@@ -39,12 +39,11 @@ class Follower:
         self._session_id = session_id
         self._live = False
         self._deltas: list[JsonObject] = []
-        self.earlier: Container[str] = ()
-        self.overtaken = False
+        self.added: str | None = None
 
     def take(self, frames: Iterable[Frame]) -> None:
         for frame in frames:
-            if not self.overtaken:
+            if self.added is None:
                 self._frame(frame)
 
     def _frame(self, frame: Frame) -> None:
@@ -94,18 +93,12 @@ class Follower:
             case "tool_end":
                 writer.end_call(chunk)
             case "message_added":
-                self._message_added(chunk)
+                self.added = chunk["messageId"]
+                writer.data("message-added", {"messageId": self.added}, transient=True)
             case "state_patch":
                 writer.data("state-patch", chunk["patches"], transient=True)
             case "custom":
                 writer.data(chunk["name"], chunk.get("data"), transient=True)
-
-    def _message_added(self, chunk: JsonObject) -> None:
-        told = {key: chunk[key] for key in ("messageId", "role", "text", "author") if key in chunk}
-        self._writer.data("message-added", told, transient=True)
-        if chunk["messageId"] not in self.earlier:
-            self._writer.finish("completed")
-            self.overtaken = True
 
     def _child_chunk(self, chunk: JsonObject) -> None:
         """A sub-agent's work is not in this history, so it is no part of the message, but for what it asked."""

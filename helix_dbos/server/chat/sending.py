@@ -6,7 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from helix_dbos.access import owns
-from helix_dbos.errors import AgentAlreadyRunningError, InvalidInputError, NotFoundError, StaleStateError
+from helix_dbos.errors import (
+    AgentAlreadyRunningError,
+    InvalidInputError,
+    NotFoundError,
+    RunStartRejectedError,
+    StaleStateError,
+)
 from helix_dbos.messages import File, Part, Text
 from helix_dbos.results import SessionInfo, Snapshot
 from helix_dbos.server.chat.requests import Said, Send
@@ -62,11 +68,10 @@ async def send_message(caller: Caller, send: Send) -> EventStream:
         return await _send_to(caller, session, send)
     begin = decide(send, [])
     assert isinstance(begin, Begin)
-    try:
+    if caller.gate.on_busy == "reject":
         return await _begin(caller, None, agent, begin)
-    except AgentAlreadyRunningError:
-        if caller.gate.on_busy == "reject":
-            raise
+    with suppress(RunStartRejectedError):
+        return await _post(caller, None, begin.said)
     return await _send_to(caller, await caller.admit("resume"), send)  # Another first message won.
 
 
@@ -82,24 +87,19 @@ async def _send_to(caller: Caller, session: SessionInfo, send: Send) -> EventStr
         return await _begin(caller, session, session.agent, decision)
     if target_was_stored:
         raise StaleStateError(REMOVED)
-    return await _send_new(caller, snapshot, session, send, decision.said)
+    if await caller.service.mail.was_posted(caller.session_id, send.target or decision.said.id):
+        return await _post_again(caller, session, send.target, decision.said)
+    return await _send_new(caller, session, snapshot, decision)
 
 
-async def _send_new(
-    caller: Caller, snapshot: Snapshot, session: SessionInfo, send: Send, said: Said
-) -> EventStream:
+async def _send_new(caller: Caller, session: SessionInfo, snapshot: Snapshot, begin: Begin) -> EventStream:
     """If mail is allowed, an idle chat gets mail too, so that two sends of one message cannot go different ways."""
-    mail, renamed = caller.service.mail, send.target not in (None, said.id)
-    if await mail.was_posted(caller.session_id, said.id):
-        return await _post(caller, session, said)
-    if renamed and await mail.was_posted(caller.session_id, send.target or ""):
-        raise StaleStateError("That message is not in the history, and so cannot be edited. Reload the chat.")
-    if caller.gate.on_busy == "reject" or send.regenerate or renamed:
-        return await _begin(caller, session, session.agent, Begin(said))
-    if _waits_for_a_person(snapshot) or await _began_a_run(caller, said.id):
+    if caller.gate.on_busy == "reject":
+        return await _begin(caller, session, session.agent, begin)
+    if _waits_for_a_person(snapshot) or await _began_a_run(caller, begin.said.id):
         with suppress(AgentAlreadyRunningError):
-            return await _begin(caller, session, session.agent, Begin(said))
-    return await _post(caller, session, said)
+            return await _begin(caller, session, session.agent, begin)
+    return await _post(caller, session, begin.said)
 
 
 def _waits_for_a_person(snapshot: Snapshot) -> bool:
@@ -111,19 +111,32 @@ async def _began_a_run(caller: Caller, message_id: str) -> bool:
     return await caller.service.reads.has_key(caller.session_id, _key_of(message_id))
 
 
-async def _post(caller: Caller, session: SessionInfo, said: Said) -> EventStream:
-    """Posting a message again changes nothing, but refuses other content under its id."""
+async def _post(caller: Caller, session: SessionInfo | None, said: Said) -> EventStream:
     _check_files(said.parts, known=(), urls=caller.gate.allow_file_urls)
-    principal = caller.principal
+    principal, mailboxes = caller.principal, caller.service.mail
     mail = Mail.to_send(
         _input_of(said),
         mode="steer" if caller.gate.on_busy == "steer" else "queue",
         author=caller.user_id,
         idempotency_key=_key_of(said.id),
         context=principal.context if principal and owns(principal, session) else None,
-    )
-    await caller.service.mail.post(caller.session_id, mail.named(said.id))
+    ).named(said.id)
+    if session is None:
+        agent = caller.gate.chat_agent
+        await mailboxes.post(caller.session_id, mail, agent=agent, user_id=caller.user_id, must_be_new=True)
+    else:
+        await mailboxes.post(caller.session_id, mail, user_id=session.user_id)
     return awaited(caller, said.id)
+
+
+async def _post_again(caller: Caller, session: SessionInfo, target: str | None, said: Said) -> EventStream:
+    """A request about mail that is not in the history. A repeat changes nothing, and an edit is refused."""
+    if target in (None, said.id):
+        with suppress(InvalidInputError):
+            return await _post(caller, session, said)
+    raise StaleStateError(
+        "That message still waits or has been removed, so it cannot be edited. Reload the chat."
+    )
 
 
 def _input_of(said: Said) -> list[str | File]:
@@ -153,7 +166,7 @@ async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin:
     if started.repeated:
         return await _again(caller, said.id)
     writer = writer_for(caller, reply_id(said.id, started.run_id))
-    return following(caller, writer, started.run_id, started.start_sequence, opened_by=said.id)
+    return following(caller, writer, said.id, started.run_id, started.start_sequence)
 
 
 def _check_files(parts: Sequence[Part], *, known: Sequence[Part], urls: bool) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from itertools import takewhile
 from typing import TypeAlias
 
 from helix_dbos.errors import NotFoundError, RunStartRejectedError, StaleStateError, StreamDropError
@@ -16,7 +15,7 @@ from helix_dbos.server.responses import EventStream
 from helix_dbos.session.turns import Turn, turn_answering, turns_of
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import failure_of
-from helix_dbos.wire.frames import ChunkFrame, Frame, frames_in
+from helix_dbos.wire.frames import frames_in
 from helix_dbos.wire.sse import encode_event, encode_json
 
 REMOVED = "That message has since been removed by an edit or a regeneration. Reload the chat."
@@ -46,8 +45,12 @@ async def read_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
 async def reply_to(caller: Caller, message_id: str) -> tuple[Snapshot, Turn]:
     """The turn that answers a message which has been in the history."""
     snapshot, turns = await read_turns(caller)
+    return snapshot, _answering(turns, message_id)
+
+
+def _answering(turns: list[Turn], message_id: str) -> Turn:
     if (turn := turn_answering(turns, message_id)) is not None:
-        return snapshot, turn
+        return turn
     if any(turn.opening.id == message_id for turn in turns):
         raise StaleStateError("That message has no reply. Send a new one.")
     raise StaleStateError(REMOVED)
@@ -60,20 +63,7 @@ def replayed(caller: Caller, snapshot: Snapshot, turn: Turn) -> EventStream:
 
 def awaited(caller: Caller, message_id: str) -> EventStream:
     """The reply to a message in the mailbox. Until a run reads it there are only heartbeats, and no empty reply."""
-
-    async def events() -> _Events:
-        try:
-            await caller.service.mail.run_that_read(caller.session_id, message_id, unless_held=True)
-            await caller.admit("read")  # The wait may have been long.
-            snapshot, turn = await reply_to(caller, message_id)
-        except (NotFoundError, RunStartRejectedError, StaleStateError) as error:
-            yield _encoded(error_chunks(failure_of(error).body))
-            return
-        async with aclosing(_replay(caller, snapshot, turn)) as reply:
-            async for event in reply:
-                yield event
-
-    return _response(caller, events())
+    return _response(caller, _await(caller, message_id))
 
 
 def rest_of(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> EventStream:
@@ -81,19 +71,35 @@ def rest_of(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> E
     return _response(caller, _rest(caller, writer, snapshot, turn))
 
 
-def following(
-    caller: Caller, writer: Writer, run_id: str, cursor: int, *, opened_by: str | None = None
-) -> EventStream:
-    """What has been written, and then the chunks after `cursor` until the run ends or another message joins it.
-
-    If the run was `opened_by` a message, the mail that went in ahead of that message is after the cursor too.
-    """
-    return _response(caller, _follow(caller, writer, run_id, cursor, opened_by))
+def following(caller: Caller, writer: Writer, message_id: str, run_id: str, cursor: int) -> EventStream:
+    """What has been written of the reply to a message, and then the run's chunks after `cursor`."""
+    return _response(caller, _follow(caller, writer, message_id, run_id, cursor))
 
 
 def written(caller: Caller, writer: Writer) -> EventStream:
     """A reply that has been written to its end."""
     return _response(caller, _written(writer))
+
+
+async def _await(caller: Caller, message_id: str) -> _Events:
+    """A refusal that comes once the stream is open keeps its code, since to resume would not help."""
+    try:
+        await _until_read(caller, message_id)
+        await caller.admit("read")  # The wait may have been long.
+        snapshot, turn = await reply_to(caller, message_id)
+    except (NotFoundError, RunStartRejectedError, StaleStateError) as error:
+        yield _encoded(error_chunks(failure_of(error).body))
+        return
+    async with aclosing(_replay(caller, snapshot, turn)) as reply:
+        async for event in reply:
+            yield event
+
+
+async def _until_read(caller: Caller, message_id: str) -> None:
+    try:
+        await caller.service.mail.run_that_read(caller.session_id, message_id, unless_held=True)
+    except NotFoundError:
+        raise StaleStateError("That message was withdrawn, or its chat deleted. Reload the chat.") from None
 
 
 def _replay(caller: Caller, snapshot: Snapshot, turn: Turn) -> _Events:
@@ -104,7 +110,7 @@ def _replay(caller: Caller, snapshot: Snapshot, turn: Turn) -> _Events:
 
 def _rest(caller: Caller, writer: Writer, snapshot: Snapshot, turn: Turn) -> _Events:
     if turn.running:
-        return _follow(caller, writer, snapshot.run_id, snapshot.stream_sequence, None)
+        return _follow(caller, writer, turn.opening.id, snapshot.run_id, snapshot.stream_sequence)
     write_ending(writer, turn)
     return _written(writer)
 
@@ -113,29 +119,30 @@ async def _written(writer: Writer) -> _Events:
     yield _encoded(writer.take())
 
 
-async def _follow(caller: Caller, writer: Writer, run_id: str, cursor: int, opened_by: str | None) -> _Events:
+async def _follow(caller: Caller, writer: Writer, message_id: str, run_id: str, cursor: int) -> _Events:
     yield _encoded(writer.take())
     follower = Follower(writer, caller.session_id)
     batches = await caller.service.reads.batches(caller.session_id, from_sequence=cursor, run_id=run_id)
     async with aclosing(batches):
         async for batch in batches:
-            frames = list(frames_in(batch))
-            if opened_by is not None and any(map(_adds_a_message, frames)):
-                follower.earlier, opened_by = await _ids_before(caller, opened_by), None
-            follower.take(frames)
+            follower.take(frames_in(batch))
             if chunks := writer.take():
                 yield _encoded(chunks)
-            if follower.overtaken:
-                return
+            if follower.added is not None:
+                break
+    if follower.added is not None:
+        async with aclosing(await _after_mail(caller, writer, message_id, follower.added)) as rest:
+            async for event in rest:
+                yield event
 
 
-def _adds_a_message(frame: Frame) -> bool:
-    return isinstance(frame, ChunkFrame) and frame.chunk["type"] == "message_added"
-
-
-async def _ids_before(caller: Caller, message_id: str) -> set[str]:
-    messages = (await caller.service.reads.snapshot(caller.session_id)).messages
-    return set(takewhile(lambda other: other != message_id, (message.id for message in messages)))
+async def _after_mail(caller: Caller, writer: Writer, message_id: str, added: str) -> _Events:
+    """A message that joins the history ends a reply that has begun. One that has not begun answers both."""
+    snapshot, turns = await read_turns(caller)
+    turn = _answering(turns, message_id)
+    if turn.running or turn is turn_answering(turns, added):
+        return _replay(caller, snapshot, turn)
+    return _rest(caller, writer, snapshot, turn)
 
 
 def _encoded(chunks: list[JsonObject]) -> bytes:

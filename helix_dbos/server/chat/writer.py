@@ -134,11 +134,8 @@ class Writer:
     def wait_for_signal(self, question_id: str) -> None:
         """To a page, a call that waits for a signal is still running. If it was approved first, it has a second id."""
         call_id = question_id.removesuffix(".signal")
-        if (
-            (call := self._calls.get(call_id))
-            and call.in_last_step
-            and call.stage not in ("running", "settled")
-        ):
+        call = self._calls.get(call_id)
+        if call and call.in_last_step and call.stage not in ("running", "settled"):
             self._input(call_id, "running")
 
     def end_call(self, end: JsonObject) -> None:

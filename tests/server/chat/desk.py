@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import uuid
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -10,13 +11,13 @@ import httpx
 from pydantic import BaseModel
 from starlette.routing import Mount, Router
 
-from helix_dbos import Agent, Helix, ToolContext, client_tool, tool
+from helix_dbos import Agent, Helix, ToolContext, WaitFor, client_tool, tool
 from helix_dbos.limits import ModelCapabilities
-from helix_dbos.messages import HIDDEN
+from helix_dbos.messages import APPENDED, HIDDEN
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from helix_dbos.wire.sse import EventDecoder
 from tests.support.serving import serving
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 
 
 class Notes(BaseModel):
@@ -47,8 +48,9 @@ class Desk:
 
     def _reply(self, messages):
         at = max(at for at, m in enumerate(messages) if m.role == "user" and HIDDEN not in m.metadata)
-        steps = self.scripts.get(messages[at].text) or [Reply(f"Re: {messages[at].text}")]
-        step = steps[sum(message.role == "assistant" for message in messages[at:])]
+        text = re.sub(r'^\[From "\w+"\] ', "", messages[at].text)
+        steps = self.scripts.get(text) or [Reply(f"Re: {text}")]
+        step = steps[sum(m.role == "assistant" and APPENDED not in m.metadata for m in messages[at:])]
         return step() if callable(step) else step
 
     def gated(self, before, after):
@@ -87,9 +89,25 @@ class Desk:
             """Fail, quoting a secret."""
             raise ConnectionError("No way in with password=hunter2")
 
+        @tool
+        async def ship(ctx: ToolContext) -> WaitFor:
+            """Wait for the warehouse."""
+            return WaitFor(ctx.session_id)
+
+        @tool(requires_approval=True)
+        async def pay(ctx: ToolContext) -> WaitFor:
+            """Pay, and wait for the bank."""
+            return WaitFor(ctx.session_id)
+
+        @tool
+        async def linger() -> None:
+            """Run until the gate opens."""
+            self.ran["linger"] += 1
+            await self.gate.wait()
+
         locate = client_tool("locate", description="Where the user is.", input=Nothing)
         clerk = Agent("clerk", model=self.model, tools=[refund, locate, connect])
-        tools = [look_up, refund, close_case, connect, locate, clerk.as_tool()]
+        tools = [look_up, refund, close_case, connect, ship, pay, linger, locate, clerk.as_tool()]
         native = ModelCapabilities(forced_tool_choice=False, native_output=True)
         return [
             Agent("desk", model=self.model, state_type=Notes, tools=tools),
@@ -99,18 +117,22 @@ class Desk:
 
     @asynccontextmanager
     async def served(self, database_url, *, worker=True, **routes):
-        """Serve each agent's chat under its name. The header `X-User` says who is calling."""
+        """Serve each agent's chat under its name, and the desk's again under each `on_busy` that takes mail.
+
+        The header `X-User` says who is calling.
+        """
         self.agents = {agent.name: agent for agent in self._agents()}
         options = {"worker": worker, "drain_timeout": 1, "max_result_bytes": 10_000}
         self.helix = Helix(database_url, agents=list(self.agents.values()), **options)
+        mounts = {name: {"chat_agent": name} for name in self.agents}
+        mounts |= {mode: {"chat_agent": "desk", "on_busy": mode} for mode in ("queue", "steer")}
         apps = {
             name: self.helix.asgi(
                 authenticate=lambda request: request.headers.get("x-user", "customer"),
                 authorize=lambda access: self.allow(access),
-                chat_agent=name,
-                **routes,
+                **own | routes,
             )
-            for name in self.agents
+            for name, own in mounts.items()
         }
         app = Router([Mount(f"/{name}", app) for name, app in apps.items()])
         async with (
@@ -130,6 +152,28 @@ class Desk:
     async def stored(self):
         """The text of each message that the model would be sent."""
         return [message.text for message in (await self.helix.snapshot(self.id)).messages]
+
+    async def lingering(self, agent="desk"):
+        """Begin a turn that says "Wait. " and runs a tool until `gate` is set. Returns the request's task."""
+        self.scripts["Go"] = [Reply("Wait. ", [Call("linger")]), Reply("Done.")]
+        request = asyncio.create_task(self.post(user("Go"), agent=agent))
+        await eventually(lambda: self.ran["linger"])
+        return request
+
+    async def mailed(self, message, **options):
+        """Post a message, and return the request's task once the message is in the mailbox."""
+        request = asyncio.create_task(self.post(message, **options))
+        await self.until_waiting(message["parts"][0]["text"])
+        return request
+
+    async def until_waiting(self, text):
+        async def it_waits():
+            return text in [mail.text for mail in await self.helix.mailbox(self.id)]
+
+        await eventually(it_waits)
+
+    async def replay(self, message_id):
+        return await self.http.get(f"/desk/chat/{self.id}/stream", params={"replay": message_id})
 
     async def stop(self):
         (await self.http.post(f"/desk/chat/{self.id}/stop")).raise_for_status()
@@ -172,6 +216,11 @@ def output(value):
 
 APPROVED = {"state": "approval-responded", "approval": {"id": "any", "approved": True}}
 UNANSWERED = {"state": "input-available"}
+
+
+def error_in(chunks):
+    [error] = [json.loads(chunk["errorText"]) for chunk in chunks if chunk["type"] == "error"]
+    return error
 
 
 def rejections_in(chunks):

@@ -17,7 +17,7 @@ def worker(url):
         first = ledger().record("asked", text=messages[-1].text) == 1
         if first and messages[-1].text == "Sky?":
             yield "Red"
-        if first and messages[-1].text != "Next":
+        if first and not messages[-1].text.endswith("Next"):
             await asyncio.Event().wait()
         yield Reply("Blue sky")
 
@@ -57,6 +57,39 @@ async def test_a_stop_before_the_first_token_on_another_replica_spares_the_next_
         assert (said, reply["parts"], reply["metadata"]["status"]) == (user("Wait"), [], "interrupted")
 
         assert text_of(chunks_of(await desk.post(user("Next", "u2")))) == "Blue sky"
+
+
+async def test_a_queued_message_is_answered_after_the_replica_that_ran_the_chat_is_killed(
+    helix_database_url, replicas
+):
+    doomed = await replicas.start(worker, helix_database_url)
+    async with Desk().served(helix_database_url, worker=False) as desk:
+        first = asyncio.create_task(desk.post(user("Wait")))
+        await replicas.ledger.wait("asked", text="Wait")
+        second = await desk.mailed(user("Next", "u2"), agent="queue")
+        doomed.kill()
+        await replicas.start(worker, helix_database_url)
+
+        replies = [chunks_of(await request) for request in (first, second)]
+        assert await desk.stored() == ["Wait", "Blue sky", "Next", "Blue sky"]
+        assert [(chunks[0]["messageId"], text_of(chunks)) for chunks in replies] == [
+            (reply["id"], "Blue sky") for reply in (await desk.history())[1::2]
+        ]
+
+
+async def test_a_steer_that_comes_before_the_first_step_shares_the_reply(helix_database_url, replicas):
+    async with Desk().served(helix_database_url, worker=False) as desk:
+        body = {"id": desk.id, "messages": [user("One")]}
+        async with desk.http.stream("POST", "/desk/chat", json=body) as first:
+            second = await desk.mailed(user("Next", "u2"), agent="steer")
+            await replicas.start(worker, helix_database_url)
+            await first.aread()
+
+        *messages, reply = await desk.history()
+        assert [message["id"] for message in messages] == ["u1", "u2"]
+        for chunks in map(chunks_of, (first, await second)):
+            starts = [chunk["messageId"] for chunk in chunks if chunk["type"] == "start"]
+            assert (starts[-1], text_of(chunks)) == (reply["id"], "Blue sky")
 
 
 async def test_an_app_can_allow_file_urls_and_refuse_messages_while_a_call_is_pending(helix_database_url):
