@@ -1,9 +1,10 @@
 """What the inspector's page asks of the server. These routes are private to the page."""
 
 import json
+from contextlib import suppress
 
 from helix_dbos.answers import Answer
-from helix_dbos.errors import InvalidInputError
+from helix_dbos.errors import InvalidInputError, NotFoundError
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inspector.records import record
 from helix_dbos.server.inspector.timeline import read_session
@@ -16,6 +17,7 @@ from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.bodies import SessionBody
 
 _PAGE = 50
+_MAIL_IN_INBOX = 5
 
 
 class ListRequest(RequestModel):
@@ -47,6 +49,10 @@ class TimelineRequest(SessionRequest):
     last: CountText | None = None
 
 
+class MailboxRequest(SessionRequest):
+    limit: CountText = _PAGE
+
+
 class DecisionRequest(SessionRequest):
     approved: bool
     reason: str | None = None
@@ -72,7 +78,22 @@ async def sessions(caller: Caller, request: SessionsRequest) -> Json:
 
 
 async def inbox(caller: Caller, request: InboxRequest) -> Json:
-    return record(await caller.service.lists.pending(**request.filters()))
+    """The calls that wait, and the first of the mail behind each session's approvals."""
+    calls = await caller.service.lists.pending(**request.filters())
+    mail = []
+    for session_id in {call.session_id for call in calls if call.kind == "approval"}:
+        with suppress(NotFoundError):  # It was deleted meanwhile.
+            mail.append(await _mail_of(caller, session_id, _MAIL_IN_INBOX))
+    return {**record(calls), "mail": mail}
+
+
+async def mailbox(caller: Caller, request: MailboxRequest) -> Json:
+    return await _mail_of(caller, request.session_id, request.limit)
+
+
+async def _mail_of(caller: Caller, session_id: str, limit: int) -> JsonObject:
+    page = await caller.service.lists.mailbox(session_id, limit=limit)
+    return {"sessionId": session_id, "mail": record(page.items), "more": page.next_cursor is not None}
 
 
 async def summary(caller: Caller, request: SessionRequest) -> Json:
@@ -114,6 +135,7 @@ ROUTES = [
     Route("GET", "/api/inbox", inbox),
     Route("GET", "/api/summary", summary),
     Route("GET", "/api/session", session),
+    Route("GET", "/api/mailbox", mailbox),
     Route("POST", "/api/answer", answer),
     Route("POST", "/api/stop", interrupt),
     Route("POST", "/api/retry", retry),

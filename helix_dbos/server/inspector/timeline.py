@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from helix_dbos.errors import CorruptRowError, HistoryIncompleteError
-from helix_dbos.messages import Message
+from helix_dbos.messages import APPENDED, Message
 from helix_dbos.results import MAX_PAGE, Checkpoint, Page, RunInfo, Snapshot
 from helix_dbos.runtime.service import Service
 from helix_dbos.server.inspector.records import record
@@ -33,11 +33,12 @@ async def read_session(service: Service, session_id: str, *, last: int | None = 
     runs = await every(partial(service.lists.runs, session_id))
     entries = list(timeline(runs, checkpoints, [*snapshot.messages, *snapshot.staged] if snapshot else []))
     earlier = 0 if last is None else max(len(entries) - last, 0)
+    latest_start = runs[-1].start_sequence if runs else 0
     return {
         "session": record(info),
         "status": snapshot.status if snapshot else info.status,
         "state": snapshot.state if snapshot else {},
-        "streamSequence": snapshot.stream_sequence if snapshot else runs[-1].start_sequence,
+        "streamSequence": snapshot.stream_sequence if snapshot else latest_start,
         "pending": record(await every(partial(service.lists.pending, id=session_id))),
         "children": record(await every(partial(service.lists.sessions, parent=session_id))),
         "timeline": entries[earlier:],
@@ -60,21 +61,22 @@ def timeline(
     runs: list[RunInfo], checkpoints: list[Checkpoint], messages: list[Message]
 ) -> Iterator[JsonObject]:
     """Each run's start, its messages and checkpoints in the order of their commits, and its end."""
+    told = _Messages(messages)
+    if not runs:  # A timer has created the session, and is not due yet.
+        yield from told.through(checkpoints, None)
+        return
     known = {run.run_id for run in runs}
     by_run: dict[str, list[Checkpoint]] = defaultdict(list)
     for checkpoint in checkpoints:
         # A fork begins with the checkpoints of its source, whose runs it does not have.
         by_run[checkpoint.run_id if checkpoint.run_id in known else runs[0].run_id].append(checkpoint)
-    told = _Messages(messages)
     for number, run in enumerate(runs, 1):
         facts = {"number": number, "runId": run.run_id}
         start = {"entry": run.entry, "startedAt": record(run.started_at), "takeovers": run.takeovers}
         yield {"type": "run_started", **facts, **start}
-        for checkpoint in by_run[run.run_id]:
-            yield from told.up_to(checkpoint.message_count, run)
-            yield {"type": "checkpoint", **record(checkpoint)}
+        yield from told.through(by_run[run.run_id], run.started_at)
         if run is runs[-1]:
-            yield from told.up_to(len(messages), run)
+            yield from told.up_to(len(messages), run.started_at)
         if run.ended_at is not None:
             seconds = (run.ended_at - run.started_at).total_seconds()
             yield {"type": "run_ended", **facts, **record(run), "seconds": seconds}
@@ -88,14 +90,20 @@ class _Messages:
         self._asked: datetime | None = None
         self._latest: datetime | None = None
 
-    def up_to(self, count: int, run: RunInfo) -> Iterator[JsonObject]:
+    def through(self, checkpoints: list[Checkpoint], run_began: datetime | None) -> Iterator[JsonObject]:
+        for checkpoint in checkpoints:
+            yield from self.up_to(checkpoint.message_count, run_began)
+            yield {"type": "checkpoint", **record(checkpoint)}
+
+    def up_to(self, count: int, run_began: datetime | None) -> Iterator[JsonObject]:
         while self._left and self._left[0][0] < count:
             _, message = self._left.popleft()
             # A step's calls all run from its reply, and the next reply waits for the slowest.
-            since = max(
-                filter(None, (self._asked if message.role == "tool" else self._latest, run.started_at))
+            before = self._asked if message.role == "tool" else self._latest
+            since = max(filter(None, (before, run_began)), default=message.created_at)
+            timed = (
+                message.role != "user" and APPENDED not in message.metadata and message.created_at >= since
             )
-            timed = message.role != "user" and message.created_at >= since
             seconds = (message.created_at - since).total_seconds() if timed else None
             yield {"type": "message", **record(message), "seconds": seconds}
             self._latest = max(filter(None, (self._latest, message.created_at)))

@@ -56,6 +56,8 @@ async def test_bad_requests_are_typed_and_an_operator_cannot_speak_for_the_user(
         (http.post("/api/retry", json={"sessionId": "s"}), 409),
         (http.get("/api/session", params={"sessionId": "s\0"}), 400),
         (http.get("/api/session", params={"sessionId": "nobody"}), 404),
+        (http.get("/api/mailbox", params={"sessionId": "nobody"}), 404),
+        (http.get("/api/mailbox", params={"sessionId": "s", "limit": "1001"}), 400),
         (http.get("/api/sessions", params={"status": "odd"}), 400),
         (http.get("/api/inbox", params={"metadata": "[1]"}), 400),
         (http.get("/api/inbox", params={"cursor": "x"}), 400),

@@ -1,6 +1,7 @@
 """The inspector's flows, in Chromium. It is mounted under a prefix, as an app would mount it."""
 
 import re
+from datetime import timedelta
 
 import psycopg
 import pytest
@@ -95,6 +96,54 @@ async def test_the_inbox_is_worked_through_by_keyboard_alone(helix, page):
     await page.goto("#/session?id=s")
     for fact in ("approved by manager-4", "denied by manager-4: too late", "state/refunded"):
         await expect(page.get_by_label("Timeline")).to_contain_text(fact)
+
+
+async def test_an_approver_reads_the_mail_that_waits_and_sees_who_wrote_what(helix, page):
+    await helix.run(desk, "refund 7", session_id="s")
+    await page.goto("#/inbox")
+    await page.get_by_label("Reason for denying").fill("typed")
+    await helix.send(desk, MARKUP, session_id="s", author="<i>ada</i>")
+    mail = page.get_by_label("Waiting mail")
+    await expect(mail.get_by_role("listitem")).to_contain_text(["<i>ada</i>steer"])
+    await expect(mail.locator(".text")).to_have_text(MARKUP)
+    await expect(page.get_by_label("Reason for denying")).to_have_value("typed")
+
+    for day in range(1, 51):
+        await helix.send(desk, f"Day {day}", session_id="s", at=timedelta(days=day))
+    await mail.get_by_role("link", name="Read the rest").click()
+    await expect(mail.get_by_role("listitem")).to_have_count(50)
+    await button(page, "Show more mail").click()
+    await expect(mail.get_by_role("listitem").last).to_contain_text(re.compile("due .*Day 50"))
+    await helix.append("s", "I will look.", role="assistant", author="bo")
+    await expect(mail).to_contain_text("I will look.")
+
+    await button(page, "Approve").click()
+    await status_becomes(page, "completed")
+    await expect(mail).not_to_contain_text("ada")
+    for role, header in (("user", "User<i>ada</i>"), ("assistant", "Agentboappended")):
+        await expect(page.locator(f"[data-role={role}] header", has_text=header)).to_have_count(1)
+
+
+async def test_a_call_that_waits_for_a_signal_names_it_and_offers_no_answer(helix, page):
+    await helix.run(desk, "ship", session_id="s")
+    for view in ("#/inbox?kind=signal", "#/session?id=s"):
+        await page.goto(view)
+        card = page.get_by_role("article")
+        await expect(card).to_contain_text("waits for the signal parcel-7")
+        await expect(card.locator("button, input")).to_have_count(0)
+    await helix.signal("parcel-7")
+    await status_becomes(page, "completed")
+    await expect(card).to_have_count(0)
+
+
+async def test_a_session_that_a_timer_created_shows_the_timer(helix, page):
+    await helix.send(desk, "Later", session_id="s", at=timedelta(days=1))
+    await page.goto("#/session?id=s")
+    await expect(page.get_by_label("Waiting mail")).to_contain_text("Later")
+    await helix.append("s", "Welcome.", role="assistant")
+    await expect(page.locator("[data-role=assistant] .text")).to_have_text("Welcome.")
+    await helix.run(desk, "hello", session_id="s")
+    await expect(page.locator("[data-role=assistant] .text")).to_have_text(["Welcome.", "Reply 1: hello"])
 
 
 async def test_a_run_is_watched_live_stopped_and_resumed(helix, page, tmp_path):

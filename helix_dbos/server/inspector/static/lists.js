@@ -2,6 +2,7 @@
 
 import { get, url } from "./api.js";
 import { el, sync } from "./dom.js";
+import { mailCard } from "./mail.js";
 import { badge, composer, heading, moment, pendingCard, sessionLink, sessionUrl, tokens } from "./parts.js";
 
 const STATUSES = ["queued", "active", "paused", "completed", "failed", "interrupted"];
@@ -37,11 +38,12 @@ function finder() {
 }
 
 /** Keeps `list` showing one page of `name`, above a line that says when it is empty or has more. */
-function paged(name, query, list, build, nothing) {
+function paged(name, query, list, build, nothing, itemsOf = (page) => page.items) {
   const footer = el("div.footer");
   const refresh = async () => {
-    const { items, nextCursor } = await get(name, query);
-    sync(list, items, build);
+    const page = await get(name, query);
+    const { items, nextCursor } = page;
+    sync(list, itemsOf(page), build);
     const more = el("a", { href: url(`#/${name}`, { ...query, cursor: nextCursor }) }, "Next page");
     sync(footer, nextCursor || !items.length ? [nextCursor] : [], () => (nextCursor ? more : el("p.muted", nothing)));
   };
@@ -68,10 +70,19 @@ export function sessionsView(query, settings) {
   return { nodes, refresh };
 }
 
+/** A session's mail follows its first call, in a card of its own so that new mail takes no typing from the call's. */
+function withMail({ items, mail }) {
+  return items.flatMap((call) => [call, ...mail.filter((box) => box.sessionId === call.sessionId && box.mail.length)]);
+}
+
+function inboxCard(item) {
+  if (!item.mail) return pendingCard(item, { linked: true });
+  return mailCard(item, el("a", { href: sessionUrl(item.sessionId) }, "Read the rest"));
+}
+
 export function inboxView(query) {
   const cards = el("div.stack", { tabindex: -1 });
-  const card = (call) => pendingCard(call, { linked: true });
-  const { footer, refresh } = paged("inbox", query, cards, card, "Nothing is waiting.");
-  const form = filters("#/inbox", query, "kind", "Kind", ["approval", "client"]);
+  const { footer, refresh } = paged("inbox", query, cards, inboxCard, "Nothing is waiting.", withMail);
+  const form = filters("#/inbox", query, "kind", "Kind", ["approval", "client", "signal"]);
   return { nodes: [el("div.title", heading("Inbox")), form, cards, footer], refresh };
 }

@@ -4,6 +4,7 @@ import { action, announce, post, url } from "./api.js";
 import { el } from "./dom.js";
 
 const FOLD_OVER_CHARS = 600;
+const AWAITED = { approval: "needs approval", client: "waits for the client's result", signal: "waits for the signal " };
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const badge = (status) => el("span.badge", { "data-status": status }, status);
@@ -55,7 +56,7 @@ export function pendingCard(call, { linked = false } = {}) {
     el(
       "header",
       el("strong.id", toolName),
-      el("span", call.kind === "approval" ? "needs approval" : "waits for the client's result"),
+      el("span", AWAITED[call.kind], call.signalKey && el("code", call.signalKey)),
       linked && sessionLink(sessionId),
       el("span.facts", "since ", moment(call.createdAt), call.expiresAt && [", until ", moment(call.expiresAt)]),
     ),

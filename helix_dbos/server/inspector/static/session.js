@@ -3,11 +3,13 @@
 import { action, get, post } from "./api.js";
 import { el, sync } from "./dom.js";
 import { Follower } from "./follow.js";
+import { mailCard } from "./mail.js";
 import { badge, composer, count, errorBox, heading, moment, pendingCard, sessionLink, tokens, value } from "./parts.js";
 import { timelineEntry } from "./timeline.js";
 
 const VERBS = { queued: "Stop", active: "Stop", paused: "Stop", failed: "Retry", interrupted: "Resume" };
 const ENTRIES_AT_ONCE = 300;
+const MAIL_AT_ONCE = 50;
 
 function panel([title, content]) {
   const child = ({ sessionId, agent, status }) => el("li", el("strong", agent), " ", badge(status), sessionLink(sessionId));
@@ -32,6 +34,7 @@ export function sessionView({ id: sessionId = "" }, settings) {
   const [controls, above, waiting] = [el("div.row", { tabindex: -1 }), el("div.stack"), el("div.stack")];
   const [timeline, side] = [el("ol.timeline", { "aria-label": "Timeline" }), el("aside.stack")];
   let [reading, stale, closed, last] = [null, true, false, ENTRIES_AT_ONCE];
+  let [mailbox, limit] = [null, MAIL_AT_ONCE];
 
   const readAgain = () => {
     stale = true;
@@ -40,6 +43,10 @@ export function sessionView({ id: sessionId = "" }, settings) {
   const follower = new Follower(sessionId, drawSoon, readAgain);
   const showEarlier = () => {
     last += ENTRIES_AT_ONCE;
+    readAgain();
+  };
+  const showMoreMail = () => {
+    limit += MAIL_AT_ONCE;
     readAgain();
   };
 
@@ -65,12 +72,15 @@ export function sessionView({ id: sessionId = "" }, settings) {
       item === problem ? errorBox(problem) : el("button", { onclick: showEarlier }, `Show earlier (${count(earlier, "item")})`),
     );
     sync(timeline, [...reading.timeline, ...follower.entries()], timelineEntry);
-    sync(waiting, pending, pendingCard);
+    sync(waiting, mailbox.mail.length ? [...pending, mailbox] : pending, (item) =>
+      item === mailbox ? mailCard(mailbox, el("button", { onclick: showMoreMail }, "Show more mail")) : pendingCard(item),
+    );
     sync(side, Object.entries(panels).filter(([, content]) => Object.keys(content).length), panel);
     if (atEnd) scrollTo(0, page.scrollHeight);
   }
 
   async function refresh() {
+    mailbox = await get("mailbox", { sessionId, limit }); // Mail arrives without changing the summary.
     // The summary is one row, so an idle session costs little to watch.
     if (stale || JSON.stringify(await get("summary", { sessionId })) !== JSON.stringify(reading?.session)) {
       stale = false;

@@ -6,7 +6,7 @@ import { badge, count, duration, errorBox, moment, sessionUrl, tokens, value } f
 
 const facts = (...items) => el("span.facts", items.filter(Boolean).map((item) => el("span", item)));
 
-function part(item) {
+export function part(item) {
   switch (item.type) {
     case "text":
       return el("p.text", item.text);
@@ -32,6 +32,8 @@ function message({ role, parts, metadata, createdAt, seconds }) {
   const name = helixHidden ? "Runtime" : role === "user" ? "User" : "Agent";
   const speaker = role === "tool" ? el("strong.id", parts[0].toolName) : el("strong", name);
   const notes = [
+    metadata.helixAuthor && el("span.id", metadata.helixAuthor),
+    metadata.helixAppended && el("span.muted", "appended"),
     helixToolFailed && badge("failed"),
     helixInterrupted && badge("interrupted"),
     (errorDetail || helixSynthetic) && el("code", errorDetail?.code ?? helixSynthetic.kind),
