@@ -14,7 +14,7 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
-from helix_dbos.testing import CuttingProxy, Reply, ScriptedModel
+from helix_dbos.testing import Call, CuttingProxy, Reply, ScriptedModel
 from tests.support.browser import browser_page
 from tests.support.programs import require
 from tests.support.serving import serving
@@ -144,6 +144,44 @@ async def test_a_reply_is_shown_once_through_a_reload_a_cut_a_stop_and_an_edit(e
                 await button(page, "Save").click()
                 await shown.to_have_text(["<b>uno</b>", "Re: <b>uno</b>, in full."])
                 await expect(page.locator(".bubble .badge")).to_have_text("package.json")
+
+
+async def test_the_page_follows_a_run_past_messages_that_the_app_adds(
+    example, helix_database_url, monkeypatch
+):
+    gates = [asyncio.Event(), asyncio.Event()]
+
+    async def script(messages):
+        first = len(messages) == 1
+        yield "Looking" if first else "Found"
+        await gates[not first].wait()
+        yield Reply(".", [Call("look_up_order", {"order_id": 1042})] if first else [])
+
+    web, support = example("web"), example("support_agent").support
+    helix = web.Helix(helix_database_url, agents=[support])
+    monkeypatch.setattr(web, "Helix", lambda *args, **options: helix)  # The app keeps its own to itself.
+    with support.override(model=ScriptedModel(script)):
+        async with serving(web.create_app(helix_database_url)) as url, browser_page() as page:
+            shown, texts = expect(page.locator("article p")), ["one", "Looking.", "Hurry", "On it."]
+            await page.goto(f"{url}/?chat=c")
+            await send(page, "one")
+            await shown.to_have_text(["one", "Looking"])
+            await helix.send(support, "Hurry", session_id="c", author="ada")
+            await helix.append("c", "On it.", role="assistant", author="bo")
+            gates[0].set()
+            await shown.to_have_text([*texts, "Found"])
+            await page.reload()
+            await shown.to_have_text([*texts, "Found"])
+            gates[1].set()
+            await shown.to_have_text([*texts, "Found."])
+
+            await helix.result("c")
+            await helix.append("c", "Thanks", role="user", author="cy")
+            async with page.expect_response("**/stream?replay=*"):
+                await page.reload()
+            await expect(page.locator(".author")).to_have_text(["ada", "bo", "cy"])
+            await expect(button(page, "Send")).to_be_visible()
+            await expect(page.get_by_text("Not delivered")).to_have_count(0)
 
 
 async def test_a_stop_that_is_clicked_before_the_message_has_arrived_stops_its_run(

@@ -32,7 +32,7 @@ export function Conversation({ id, history }: { id: string; history: ChatMessage
           )}
           {chat.busy && <p className="note working">{chat.reconnecting ? "Reconnecting" : "Working"}</p>}
           {failure && <Problem failure={failure} onRetry={retry} />}
-          {!failure && !chat.busy && last?.role === "user" && (
+          {!failure && !chat.busy && last?.role === "user" && !last.metadata?.appended && (
             <button className="quiet" onClick={retry}>
               Not delivered. Send again
             </button>

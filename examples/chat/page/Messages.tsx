@@ -6,6 +6,10 @@ import type { DurableChat } from "./useDurableChat";
 
 type Props = { message: ChatMessage; chat: DurableChat };
 
+function Author({ message }: { message: ChatMessage }) {
+  return message.metadata?.author && <span className="note author">{message.metadata.author}</span>;
+}
+
 export function UserMessage({ message, chat }: Props) {
   const [draft, setDraft] = useState<string | null>(null);
   const files = message.parts.filter((part) => part.type === "file");
@@ -33,6 +37,7 @@ export function UserMessage({ message, chat }: Props) {
       <button className="quiet" disabled={chat.busy} onClick={() => setDraft(text)}>
         Edit
       </button>
+      <Author message={message} />
       <div className="bubble">
         {files.map((file, at) =>
           file.mediaType.startsWith("image/") ? (
@@ -54,6 +59,7 @@ export function Reply({ message, chat, latest }: Props & { latest: boolean }) {
   const idle = latest && !chat.busy;
   return (
     <article className="assistant">
+      <Author message={message} />
       {message.parts.map((part, at) => {
         if (part.type === "text") return <p key={at}>{part.text}</p>;
         if (isToolUIPart(part)) {

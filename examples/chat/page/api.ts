@@ -5,9 +5,18 @@ const API = "/api/chat";
 
 export type Failure = { error: string; code: string };
 export type ChatMessage = UIMessage<{
-  status: "active" | "completed" | "paused" | "interrupted" | "failed";
-  error: Failure | null;
+  status?: "active" | "completed" | "paused" | "interrupted" | "failed";
+  error?: Failure | null;
+  author?: string;
+  appended?: boolean;
 }>;
+
+/** Whether the model may reply to a message: it is a user's, or the app appended it. */
+export const opensTurn = (message: ChatMessage) => message.role === "user" || message.metadata?.appended === true;
+
+/** A history leaves out a reply that is under way, or holds it empty. */
+export const lacksReply = (history: ChatMessage[]) =>
+  history.at(-1)?.role === "user" || history.at(-1)?.metadata?.status === "active";
 
 const chatUrl = (id: string, route: string) => `${API}/${encodeURIComponent(id)}/${route}`;
 
@@ -40,7 +49,7 @@ export async function stopRun(id: string) {
   return fetch(chatUrl(id, "stop"), { method: "POST" });
 }
 
-export function makeTransport(latestUserMessageId: () => string | undefined) {
+export function makeTransport(latestOpeningId: () => string | undefined) {
   return new DefaultChatTransport<ChatMessage>({
     api: API,
     fetch: (...request) => (sending = fetch(...request)),
@@ -52,7 +61,7 @@ export function makeTransport(latestUserMessageId: () => string | undefined) {
     }),
     // Asks for the reply even if it has ended since the page last heard of it.
     prepareReconnectToStreamRequest: ({ id }) => ({
-      api: `${chatUrl(id, "stream")}?replay=${encodeURIComponent(latestUserMessageId() ?? "")}`,
+      api: `${chatUrl(id, "stream")}?replay=${encodeURIComponent(latestOpeningId() ?? "")}`,
     }),
   });
 }
