@@ -7,9 +7,8 @@ from functools import cached_property
 from itertools import dropwhile
 
 from helix_dbos.errors import HelixError
-from helix_dbos.messages import APPENDED, INTERRUPTED, OUTPUT, SYNTHETIC, Message
+from helix_dbos.messages import APPENDED, HIDDEN, INTERRUPTED, OUTPUT, SYNTHETIC, Message
 from helix_dbos.results import RUNNING, PendingCall, RunInfo, Snapshot, Status
-from helix_dbos.session.window import opens_turn
 from helix_dbos.values.json import Json, dumps
 
 _REPLY = "reply-"
@@ -68,7 +67,7 @@ def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
     """Split a history into turns. `runs` supply what messages do not say of how the earlier ones ended."""
     groups: list[list[Message]] = []
     for message in [*snapshot.messages, *snapshot.staged]:
-        if opens_turn(message) or message.metadata.get(APPENDED):
+        if (message.role == "user" and not message.metadata.get(HIDDEN)) or message.metadata.get(APPENDED):
             groups.append([message])
         elif groups:
             groups[-1].append(message)
