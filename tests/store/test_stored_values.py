@@ -150,8 +150,13 @@ async def test_every_table_says_which_format_its_rows_are_in(sql):
         SELECT table_name FROM information_schema.columns WHERE table_name LIKE 'agent\\_%'
         GROUP BY 1 HAVING NOT bool_or(column_name = 'format') ORDER BY 1
     """)
-    # The filters are copies that a trigger makes, and the secret is one random value.
-    assert lacking == [("agent_filters",), ("agent_migrations",), ("agent_secrets",)]
+    # The filters are copies that a trigger makes, the takers are only names, and the secret is one random value.
+    assert [name for (name,) in lacking] == [
+        "agent_filters",
+        "agent_migrations",
+        "agent_result_takers",
+        "agent_secrets",
+    ]
 
 
 async def test_twice_the_steps_that_append_to_state_store_twice_the_bytes(serve, sql):
