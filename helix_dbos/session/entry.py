@@ -32,6 +32,7 @@ class Entry:
     must_be_new: bool = False
     """Refuse a session that exists, unless the idempotency key is one of its runs'."""
     message_id: str | None = None
+    author: str | None = None
     replaces: str | None = None
     """The id of a user message. It and all after it are rewound, and this entry's message takes its place."""
     parent: ParentRun | None = None
@@ -53,6 +54,7 @@ class Entry:
         idempotency_key: str | None = None,
         must_be_new: bool = False,
         message_id: str | None = None,
+        author: str | None = None,
         replaces: str | None = None,
     ) -> "Entry":
         """Raises `InvalidInputError` for anything that could not be stored."""
@@ -71,6 +73,7 @@ class Entry:
             idempotency_key=optional_id(idempotency_key, "The idempotency key"),
             must_be_new=must_be_new,
             message_id=optional_id(message_id, "The message id"),
+            author=optional_id(author, "The author"),
             replaces=optional_id(replaces, "The message id"),
         )
 

@@ -160,6 +160,7 @@ async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin:
         agent=agent,
         message=_input_of(said),
         message_id=said.id,
+        author=_author_of(caller, begin),
         replaces=old and old.opening.id,
         idempotency_key=key,
     )
@@ -167,6 +168,14 @@ async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin:
         return await _again(caller, said.id)
     writer = writer_for(caller, reply_id(said.id, started.run_id))
     return following(caller, writer, said.id, started.run_id, started.start_sequence)
+
+
+def _author_of(caller: Caller, begin: Begin) -> str | None:
+    """A regeneration keeps its message's author. New words are the caller's, in a chat whose messages are signed."""
+    old = begin.replaces.opening if begin.replaces else None
+    if old is not None and old.parts == begin.said.parts:
+        return old.author
+    return caller.user_id if caller.gate.on_busy != "reject" or (old and old.author) else None
 
 
 def _check_files(parts: Sequence[Part], *, known: Sequence[Part], urls: bool) -> None:

@@ -11,7 +11,7 @@ from helix_dbos.errors import (
     RunStartRejectedError,
 )
 from helix_dbos.limits import Usage
-from helix_dbos.messages import DEPTH, HIDDEN, INTERRUPTED, Message, Text
+from helix_dbos.messages import AUTHOR, DEPTH, HIDDEN, INTERRUPTED, Message, Text
 from helix_dbos.session import stream
 from helix_dbos.session.checkpoints import StoredCheckpoint, point_after
 from helix_dbos.session.commits import Commit, append_messages, commit_state, truncate_messages
@@ -206,7 +206,7 @@ class EntryPlanner:
     def _messages(self) -> list[Message]:
         entry, sent = self.entry, messages_of(self.session, self.mail)
         if entry.parts is not None:
-            message = Message("user", entry.parts)
+            message = Message("user", entry.parts, {AUTHOR: entry.author} if entry.author else {})
             return [*sent, replace(message, id=entry.message_id) if entry.message_id else message]
         latest = sent[-1] if sent else self.session.history.last
         if latest.metadata.get(INTERRUPTED):  # No provider takes a request that ends on a reply.

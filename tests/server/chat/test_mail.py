@@ -149,6 +149,17 @@ async def test_a_steer_can_be_edited_once_it_is_read_and_one_that_an_edit_remove
     assert await desk.stored() == ["Anew", "Re: Anew"]
 
 
+async def test_a_regeneration_keeps_the_author_and_an_edit_is_its_editors(desk):
+    desk.allow = lambda access: True
+    await desk.post(user("Hi"), agent="queue")
+    again = {"id": desk.id, "trigger": "regenerate-message"}
+    await desk.http.post("/queue/chat", json=again, headers={"x-user": "ada"})
+    assert (await desk.history())[0]["metadata"] == {"author": "customer"}
+    await desk.post(user("Hello"), agent="queue", user="ada", messageId="u1")
+    assert (await desk.history())[0]["metadata"] == {"author": "ada"}
+    assert len((await desk.helix.runs(desk.id)).items) == 3
+
+
 async def test_a_withdrawn_message_ends_its_request_with_an_error(desk):
     first = await desk.lingering()
     second = await desk.mailed(user("Also", "u2"), agent="queue")
