@@ -14,6 +14,8 @@ History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable
 
 _BYTES_PER_TOKEN = 3  # Cautious: English prose is nearer four.
 _TOKENS_PER_FILE = 1500
+_FEWEST_TO_JUMP = 12
+"""Of fewer messages than this, none can be spared for the cache's sake."""
 
 
 def history_problem(messages: Sequence[Message]) -> str | None:
@@ -63,7 +65,7 @@ def trim_history(*, max_messages: int | None = None, max_tokens: int | None = No
 
     A call is never parted from its result. The newest exchange is always sent, even if it passes a limit.
     So is the task of the oldest kept message: what the user asked for, and what they added before the agent
-    had finished. Tokens are estimated from size.
+    had finished. Tokens are estimated from size. The cut moves in jumps, so that a provider's cache lasts.
     """
     if max_messages is None and max_tokens is None:
         raise InvalidInputError("trim_history needs max_messages, max_tokens or both.")
@@ -87,7 +89,9 @@ class _Trim:
         messages = self._messages
         cuts = [index for index, message in enumerate(messages) if message.role != "tool"]
         # A hidden demand or notice may follow the newest exchange, and does not stand in for it.
-        cut = next((index for index in reversed(cuts) if not messages[index].metadata.get(HIDDEN)), 0)
+        cut = newest = next(
+            (index for index in reversed(cuts) if not messages[index].metadata.get(HIDDEN)), 0
+        )
         if not cut:
             return list(messages)
         tokens = sum(map(self._size, range(cut, len(messages))))
@@ -99,7 +103,14 @@ class _Trim:
             if not self._fits(self._reminders(earlier, recalled), len(messages) - earlier, tokens):
                 break
             cut = earlier
-        return [*(messages[index] for index in self._reminders(cut, recalled)), *messages[cut:]]
+        if cut and len(messages) - cut >= _FEWEST_TO_JUMP:
+            # The roundest place in the older half of what fits stays the same while many messages arrive.
+            place = max(range(cut, (cut + len(messages)) // 2), key=_roundness)
+            cut = next((index for index in cuts if place <= index < newest), newest)
+        kept = [*(messages[index] for index in self._reminders(cut, recalled)), *messages[cut:]]
+        return (
+            kept if kept[0].role == "user" else [messages[0], *kept]
+        )  # A thread may open with an appended reply.
 
     def _fits(self, indexes: Sequence[int], count: int = 0, tokens: int = 0) -> bool:
         """Whether the limits hold these messages, beside `count` others of `tokens` in all."""
@@ -130,6 +141,11 @@ class _Trim:
         request = self._tasks[answer][0]
         worked = any(message.calls for message in self._messages[request:answer])
         return (request, answer) if worked or "?" in self._messages[answer].text else ()
+
+
+def _roundness(number: int) -> int:
+    """The largest power of two that divides it."""
+    return number & -number
 
 
 def _is_from_user(message: Message) -> bool:

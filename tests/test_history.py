@@ -1,5 +1,7 @@
 """`trim_history`, on histories alone."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +42,13 @@ def test_a_hidden_message_does_not_crowd_out_the_newest_exchange():
     assert trim(max_messages=1)([*HISTORY, demand]) == [HISTORY[2], *HISTORY[-2:], demand]
 
 
+@pytest.mark.parametrize("limit", range(1, 6))
+def test_a_thread_that_opens_with_an_appended_reply_still_begins_with_a_user(limit):
+    opener = Message("user", (Text("The conversation begins."),), {HIDDEN: True})
+    history = [opener, said("assistant", "It has shipped."), *HISTORY[:3]]
+    assert history_problem(trim(max_messages=limit)(history)) is None
+
+
 TASK, TABS = said("user", "Port the parser"), said("user", "use tabs")
 
 
@@ -77,7 +86,10 @@ def test_of_many_additions_the_task_and_the_newest_are_kept():
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.lists(st.sampled_from(["user", "hidden", "answer", "question", "calls"])), st.integers(1, 12))
+@given(
+    st.lists(st.sampled_from(["user", "hidden", "answer", "question", "calls"]), max_size=60),
+    st.integers(1, 40),
+)
 def test_any_trimmed_history_is_in_order_and_one_that_a_provider_takes(kinds, limit):
     history = [TASK]
     for number, kind in enumerate([*kinds, "calls"]):
@@ -92,3 +104,19 @@ def test_any_trimmed_history_is_in_order_and_one_that_a_provider_takes(kinds, li
         assert history_problem(kept) is None and kept[-3:] == history[-3:]
         assert kept == [message for message in history if any(message is each for each in kept)]
     assert trim(max_messages=len(history))(history) == history
+
+
+@pytest.mark.parametrize("limit", [{"max_messages": 100}, {"max_tokens": 8000}], ids=str)
+@pytest.mark.parametrize("turn_length", [1, 7, 500])
+def test_the_cut_moves_in_large_rare_jumps(limit, turn_length):
+    history, requests = [TASK], []
+    for step in range(500):
+        history += exchange(f"a{step}")
+        requests.append(trim(**limit)(history))
+        if step % turn_length == turn_length - 1:
+            history += [said("assistant", "Done."), said("user", "Next.")]
+    jumps = sum(later[: len(earlier)] != earlier for earlier, later in pairwise(requests))
+    most = max(map(len, requests))
+    assert 0 < jumps <= len(history) / (most / 5)
+    assert most <= limit.get("max_messages", 200) and min(map(len, requests[100:])) >= most * 0.45
+    assert not any(map(history_problem, requests))
