@@ -96,7 +96,8 @@ class FittedModel(WrapperModel):
         return await self._open(stack, history, unforced, replace(parameters, function_tools=tools))
 
     def _settings_for(self, given: ModelSettings | None, alias: Callable[[str], str]) -> ModelSettings:
-        settings: dict[str, Any] = {**(given or {}), "max_retries": 0}
+        cache = (self.wrapped.settings or {}).get("cache", True)
+        settings: dict[str, Any] = {"cache": cache, **(given or {}), "max_retries": 0}
         if "max_retries" in self.wrapped.unsupported_settings:
             del settings["max_retries"]
         if isinstance(forced := settings.get("tool_choice"), list):

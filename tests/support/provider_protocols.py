@@ -476,7 +476,7 @@ class Bedrock(Protocol):
         )
 
     def instructions(self, body):
-        return [block["text"] for block in body.get("system", [])]
+        return [block["text"] for block in body.get("system", []) if "cachePoint" not in block]
 
     def forced_tool(self, body):
         return body["toolConfig"].get("toolChoice", {}).get("tool", {}).get("name")
@@ -503,6 +503,8 @@ class Bedrock(Protocol):
                             result["toolUseId"],
                             {"error": text} if result.get("status") == "error" else text,
                         )
+                    case {"cachePoint": _}:
+                        pass
                     case _:
                         yield "file", block
 
