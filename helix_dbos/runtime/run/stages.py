@@ -35,8 +35,8 @@ class Stages:
     begin_run: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
     """This process has taken the run up: at its start, or after a crash."""
 
-    before_request: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
-    """The model is about to be asked. This is where a feature may add to the history."""
+    before_request: list[Callable[[bool], Awaitable[None]]] = field(default_factory=list)
+    """The model is about to be asked, and a feature may add to the history. Gets whether an output is forced."""
 
     check_usage: list[Callable[[Usage], HelixError | None]] = field(default_factory=list)
     """Gets what the run has used or is about to use, and returns the error that ends it, if any."""

@@ -75,7 +75,7 @@ async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> 
         scope.agent.definition, scope.agent.completion, session.history.last, session.progress
     )
     for stage in stages.before_request:
-        await stage()
+        await stage(demand is not None)
     if overrun := scope.overrun(Usage(requests=1)):
         raise overrun
     reply = toolbox.decoded(await ask_model(scope, toolbox, demand))

@@ -26,7 +26,7 @@ def plug_in(service: Service, scope: Scope) -> None:
     if scope.agent.definition.companions:
         roster = Roster(service, scope)
         scope.stages.begin_run.append(partial(_retry_aborted, roster))
-        scope.stages.before_request.append(partial(_deliver_notices, roster))
+        scope.stages.before_request.append(lambda forced: _deliver_notices(roster))
 
 
 async def _retry_aborted(roster: Roster) -> None:
