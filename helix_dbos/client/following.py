@@ -30,8 +30,9 @@ async def follow(
                     run_id = run_id or followed  # By the next connection, another run may be the current one.
                     match frame:
                         case ChunkFrame(_, {"type": str(kind), "runId": str(ended)}) if kind == RUN_ENDED:
-                            if ended != last_ended:  # The next connection begins with that run's end again.
-                                run_id = last_ended = ended
+                            # The next connection begins with that end again. A stop gives a paused run a second.
+                            if (ending := (ended, frame.chunk.get("status"))) != last_ended:
+                                run_id, last_ended = ended, ending
                                 cursor, failures = frame.sequence, 0
                                 yield frame
                         case ChunkFrame() if (gap := _gap(frame, cursor)) is not None:

@@ -134,12 +134,17 @@ async def messages(caller: Caller, request: MessagesRequest) -> MessagePageBody:
 async def sse(caller: Caller, request: StreamRequest) -> EventStream:
     """Follow a run until it ends or, with follow, a session for as long as the caller reads."""
     session, reads = await caller.admit("read"), caller.service.reads
-    run_id = session.run_id if request.run_id is None else request.run_id
+    run_id, cursor = request.run_id, request.cursor
+    if run_id is None and request.follow and cursor is not None:
+        run_id = await reads.run_at(request.session_id, cursor)
+    run_id = session.run_id if run_id is None else run_id
     if request.follow:  # It has no end of its own, so a reader who has lost access must be put out.
-        open_stream = partial(reads.later_batches, between_runs=partial(caller.admit, "read"))
+        admit_again = partial(caller.admit, "read")
+        batches = await reads.later_batches(
+            request.session_id, from_sequence=cursor, run_id=run_id, between_runs=admit_again
+        )
     else:
-        open_stream = partial(reads.batches)
-    batches = await open_stream(request.session_id, from_sequence=request.cursor, run_id=run_id)
+        batches = await reads.batches(request.session_id, from_sequence=cursor, run_id=run_id)
     return EventStream(
         _encoded(batches), heartbeat=caller.gate.heartbeat, farewell=_LETTING_GO, headers={RUN_ID: run_id}
     )

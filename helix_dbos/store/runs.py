@@ -29,9 +29,11 @@ class FoundRun:
     status: Status
     entry: str
     start_sequence: int
+    end_sequence: int | None
     head: int
     stopping: bool
     """Whether its session has been asked to stop, and has not yet."""
+    has_mail: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +64,16 @@ async def read_run(db: Database, session_id: str, run_id: str | None = None) -> 
         return RunRecord(row.run_id, row.agent, row.status, rows.run_result(session_id, row, state))
 
 
-async def runs_after(db: Database, run_ids: Sequence[str]) -> dict[int, str | None]:
-    """For those of these runs that another has followed, by index: its id. A deleted run has `None`."""
-    found = await query(db, "look for later runs", SQL["later"], runs=list(run_ids))
-    return {row.place: row.run_id for row in found}
+async def run_at(db: Database, session_id: str, sequence: int) -> str | None:
+    """The id of the run that a session's stream is in, just after this sequence."""
+    found = await query(db, "read the run", SQL["at_sequence"], id=session_id, sequence=sequence)
+    return str(found[0].run_id) if found else None
+
+
+async def runs_after(db: Database, ended: Sequence[FoundRun]) -> dict[int, str | None]:
+    """For those of these runs whose stream has gone on, by index: in which run. A deleted run has `None`."""
+    named = {"runs": [run.run_id for run in ended], "statuses": [run.status for run in ended]}
+    return {row.place: row.run_id for row in await query(db, "look for later runs", SQL["later"], **named)}
 
 
 async def has_paused(db: Database, run_id: str) -> bool:

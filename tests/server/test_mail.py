@@ -197,6 +197,30 @@ async def test_a_reader_follows_from_run_to_run_across_cut_connections(site, hel
                 link.cut_all()
 
 
+async def test_a_follower_sees_each_run_since_its_cursor_and_the_stop_of_a_paused_one(site, helix, sid):
+    await site.client.run("desk", "hello", session_id=sid)
+    cursor = (await helix.snapshot(sid)).stream_sequence
+    for text in ("one", "fail", "refund"):
+        await (await helix.send("desk", text, session_id=sid)).result()
+    async with (
+        aclosing(site.client.stream(sid, from_sequence=cursor, follow=True)) as remote,
+        aclosing(helix.stream(sid, from_sequence=cursor, follow=True)) as local,
+    ):
+        for chunks in (remote, local):
+            assert [(await until_run_ends(chunks))[-1].status for _ in range(3)] == [
+                "completed",
+                "failed",
+                "paused",
+            ]
+        await helix.interrupt(sid)
+        for chunks in (remote, local):
+            *closing, ended = await until_run_ends(chunks)
+            assert ([chunk.type for chunk in closing], ended.status) == (
+                ["tool_end", "step_committed"],
+                "interrupted",
+            )
+
+
 async def test_a_follower_who_loses_access_gets_no_later_run(helix, sid):
     readers = {"u2"}
     await helix.run("desk", "hello", session_id=sid, user_id="u1")

@@ -27,7 +27,7 @@ from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
 from helix_dbos.store.database import Database
 from helix_dbos.store.loading import load, load_existing
-from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run
+from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run, run_at
 from helix_dbos.values.json import JsonObject, check_session_id
 from helix_dbos.wire.frames import (
     RUN_ENDED,
@@ -49,7 +49,7 @@ class Reads:
     feed: Feed
     agents: Mapping[str, LoadedAgent]
     worker: Worker | None
-    later_runs: Waiters[str, str | None]
+    later_runs: Waiters[FoundRun, str | None]
 
     async def run(self, session_id: str, run_id: str | None = None) -> RunRecord:
         """How a run stands now, by default the current one."""
@@ -149,11 +149,10 @@ class Reads:
         loaded = await load(self.db, session_id, "none", idempotency_key=idempotency_key)
         return loaded is not None and loaded.repeated is not None
 
-    async def next_run(self, session_id: str, run_id: str) -> str:
-        """Wait for the run that follows one, and return its id."""
-        if (later := await self.later_runs.wait(run_id)) is None:
-            raise no_session(session_id)
-        return later
+    async def run_at(self, session_id: str, sequence: int) -> str | None:
+        """The id of the run that the chunk after this sequence belongs to, or else of the latest."""
+        check_count(sequence, "The stream cursor", minimum=0)
+        return await run_at(self.db, check_session_id(session_id), sequence)
 
     async def follow(
         self, session_id: str, *, from_sequence: int | None = None, run_id: str | None = None
@@ -177,6 +176,8 @@ class Reads:
         `between_runs` is awaited before each later run, and may raise to end the stream.
         """
         session_id = check_session_id(session_id)
+        if run_id is None and from_sequence is not None:
+            run_id = await self.run_at(session_id, from_sequence)
         run, cursor = await self._beginning(session_id, from_sequence, run_id)
         return self._later_batches(session_id, run, cursor, between_runs)
 
@@ -202,12 +203,15 @@ class Reads:
                             yield batch
                             return
             ended = await through_outages(partial(find_run, self.db, session_id, run.run_id))
+            if cursor < (ended.end_sequence or 0):  # It was paused, and a stop has just ended it again.
+                continue
             if ended.entry != "create":
                 own = {"agentId": session_id, "agentType": ended.agent}
                 yield ChunkFrame(
                     cursor, own | {"type": RUN_ENDED, "runId": run.run_id, "status": ended.status}
                 )
-            later = await self.next_run(session_id, run.run_id)
+            if (later := await self.later_runs.wait(ended)) is None:
+                raise no_session(session_id)
             if between_runs is not None:
                 await between_runs()
             run = await through_outages(partial(find_run, self.db, session_id, later))

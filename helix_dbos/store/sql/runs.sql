@@ -5,9 +5,9 @@ LEFT JOIN {schema}.agent_runs r ON r.session = s.key AND r.id = coalesce(%(run)s
 WHERE s.id = %(id)s
 
 -- name: find
-SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.entry, r.start_sequence,
+SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.entry, r.start_sequence, r.end_sequence,
     greatest(s.stream_head, (SELECT max(last_sequence) FROM {schema}.agent_chunks WHERE session = s.key)) AS head,
-    s.stop IS NOT NULL AS stopping
+    s.stop IS NOT NULL AS stopping, s.mail_due_at IS NOT NULL AS has_mail
 {from_run};
 
 -- name: result
@@ -32,11 +32,17 @@ SELECT p.answer::text,
 FROM {schema}.agent_sessions s JOIN {schema}.agent_pending p ON p.session = s.key
 WHERE s.id = %(id)s AND p.call_id = %(call)s AND p.answer IS NOT NULL;
 
+-- name: at_sequence
+SELECT id::text AS run_id FROM {schema}.agent_runs
+WHERE session = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s) AND start_sequence <= %(sequence)s
+ORDER BY start_version DESC LIMIT 1;
+
 -- name: later
-SELECT asked.n - 1 AS place, later.id::text AS run_id
-FROM unnest(%(runs)s::uuid[]) WITH ORDINALITY asked (id, n)
-LEFT JOIN LATERAL (SELECT session, start_version FROM {schema}.agent_runs WHERE id = asked.id LIMIT 1) r ON true
+-- A stop ends a paused run a second time, and then that run is itself what comes next.
+SELECT asked.n - 1 AS place, (CASE WHEN r.status <> asked.status THEN asked.id ELSE later.id END)::text AS run_id
+FROM unnest(%(runs)s::uuid[], %(statuses)s::text[]) WITH ORDINALITY asked (id, status, n)
+LEFT JOIN LATERAL (SELECT session, start_version, status FROM {schema}.agent_runs WHERE id = asked.id LIMIT 1) r ON true
 LEFT JOIN LATERAL (
     SELECT id FROM {schema}.agent_runs WHERE session = r.session AND start_version > r.start_version
     ORDER BY start_version LIMIT 1) later ON true
-WHERE r.session IS NULL OR later.id IS NOT NULL;
+WHERE r.session IS NULL OR later.id IS NOT NULL OR r.status <> asked.status;
