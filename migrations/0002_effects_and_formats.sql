@@ -99,6 +99,8 @@ CREATE TABLE agent_mail (
     timer            boolean NOT NULL,
     unless_message   boolean NOT NULL,
     held             boolean NOT NULL,  -- A stop came while it waited.
+    from_caller      boolean NOT NULL,
+    call_id          text,  -- The tool call that sent it, if one did.
     id               text NOT NULL,  -- Its message's.
     mode             text NOT NULL CHECK (mode IN ('steer', 'queue', 'append')),
     role             text NOT NULL,
@@ -478,12 +480,30 @@ BEGIN
     WHERE is_message AND session = session_key AND body IS NOT NULL AND unless_message;
 END $$;
 
+CREATE FUNCTION agent_hold_due_mail_v1(session_key bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE agent_mail SET held = true
+    WHERE session = session_key AND body IS NOT NULL AND mode <> 'append' AND due_at <= clock_timestamp();
+END $$;
+
+-- A stop that falls between two runs has no run to flag, but holds the mail that would start the next. The tree is locked.
+CREATE FUNCTION agent_hold_idle_mail_v1(session_key bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    level bigint[] := ARRAY[session_key];
+BEGIN
+    WHILE level <> '{}' LOOP
+        PERFORM agent_hold_due_mail_v1(key), agent_note_mail_v1(key) FROM agent_sessions
+        WHERE key = ANY (level) AND mail_due_at IS NOT NULL AND status IN ('completed', 'failed', 'interrupted');
+        level := ARRAY(SELECT key FROM agent_sessions WHERE parent = ANY (level));
+    END LOOP;
+END $$;
+
 -- Mail is held as the stop is asked for, and not as it is committed. What is sent in between is meant to come after.
 CREATE FUNCTION agent_hold_mail_v1() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
-    UPDATE agent_mail SET held = true
-    WHERE session = NEW.key AND body IS NOT NULL AND mode <> 'append' AND due_at <= clock_timestamp();
+    PERFORM agent_hold_due_mail_v1(NEW.key);
     SELECT min(due_at) INTO NEW.mail_due_at FROM agent_mail WHERE session = NEW.key AND body IS NOT NULL AND NOT held;
     RETURN NEW;
 END $$;
@@ -721,6 +741,7 @@ DECLARE
     is_timer boolean := due IS NOT NULL;
     origin text := given->>'origin';
     counted record;
+    needless boolean;
 BEGIN
     PERFORM FROM agent_mail WHERE session = s.key AND id = given->>'id' AND origin <> 'retry';
     IF FOUND THEN RETURN; END IF;
@@ -729,16 +750,20 @@ BEGIN
     WHERE session = s.key AND body IS NOT NULL AND name = given->>'name';
 
     SELECT count(*) AS messages, count(*) FILTER (WHERE timer AND due_at > sent) AS timers,
-        max(due_at) FILTER (WHERE NOT timer) AS latest
+        max(due_at) FILTER (WHERE NOT timer) AS latest, bool_or(from_caller AND NOT timer) AS unread
     INTO counted FROM agent_mail WHERE session = s.key AND body IS NOT NULL;
+    -- To a tool, a message that its model has not read yet has arrived since. An ended companion wakes for nothing.
+    needless := origin = 'tool' AND ((given->>'unlessMessage')::boolean AND counted.unread
+        OR (SELECT dismissed FROM agent_sessions WHERE key = s.key));
     IF counted.messages >= (given->>'maxMessages')::integer THEN RAISE SQLSTATE 'HX001' USING MESSAGE = 'the mailbox is full'; END IF;
     IF due > sent AND counted.timers >= (given->>'maxTimers')::integer THEN RAISE SQLSTATE 'HX002' USING MESSAGE = 'too many timers'; END IF;
 
-    INSERT INTO agent_mail (session, id, sent_at, due_at, attempt, timer, unless_message, held, mode, role, name,
-        idempotency_key, fingerprint, body, context, metadata)
+    INSERT INTO agent_mail (session, id, sent_at, due_at, attempt, timer, unless_message, held, from_caller, call_id,
+        mode, role, name, idempotency_key, fingerprint, body, context, metadata)
     VALUES (s.key, given->>'id', sent, greatest(due, sent, counted.latest), attempt_id, is_timer,
         (given->>'unlessMessage')::boolean, origin = 'tool' AND s.stop IS NOT NULL AND coalesce(due <= sent, true),
-        given->>'mode', given->>'role', given->>'name', given->>'key', given->>'fingerprint', (given->>'body')::json,
+        origin = 'caller', given->>'call', given->>'mode', given->>'role', given->>'name', given->>'key',
+        given->>'fingerprint', CASE WHEN needless IS NOT TRUE THEN (given->>'body')::json END,
         (given->>'context')::jsonb, (given->>'metadata')::jsonb)
     ON CONFLICT (session, id) DO UPDATE SET body = excluded.body, run_id = NULL;
     PERFORM agent_note_mail_v1(s.key), agent_require_format_2_v1(s.key);
@@ -748,6 +773,14 @@ CREATE FUNCTION agent_effect_withdraw_v1(INOUT s agent_sessions, given jsonb, at
 BEGIN
     UPDATE agent_mail SET body = NULL, context = NULL, metadata = NULL, withdrawal = attempt_id
     WHERE session = s.key AND body IS NOT NULL AND (id = given->>'id' OR name = given->>'name');
+    IF FOUND THEN PERFORM agent_note_mail_v1(s.key); END IF;
+END $$;
+
+-- These calls have failed after all, so what they sent is forgotten. If one runs again, it can send that anew.
+CREATE FUNCTION agent_effect_unsend_v1(INOUT s agent_sessions, call_ids jsonb) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM agent_mail
+    WHERE session = s.key AND body IS NOT NULL AND call_id = ANY (ARRAY(SELECT jsonb_array_elements_text(call_ids)));
     IF FOUND THEN PERFORM agent_note_mail_v1(s.key); END IF;
 END $$;
 
@@ -793,6 +826,7 @@ BEGIN
             WHEN 'stopChildren' THEN s := agent_effect_stop_children_v1(s, given);
             WHEN 'post' THEN s := agent_effect_post_v1(s, given, attempt);
             WHEN 'withdraw' THEN s := agent_effect_withdraw_v1(s, given, attempt);
+            WHEN 'unsend' THEN s := agent_effect_unsend_v1(s, given);
             WHEN 'read' THEN s := agent_effect_read_v1(s, given);
             ELSE RAISE feature_not_supported USING MESSAGE = format('there is no effect %L', effect);
         END CASE;
@@ -837,9 +871,13 @@ BEGIN
 END $$;
 
 -- Whether a locked session's mailbox is as a commit's planner saw it: these messages still wait or, if the list
--- is empty, none is due. Mail moves no version, so the pin on that does not tell.
-CREATE FUNCTION agent_mailbox_is_v1(session_key bigint, message_ids jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+-- is empty, none is due. Mail moves no version, so the pin on that does not tell. A turn that only mail asks for
+-- also needs a message that no stop has held.
+CREATE FUNCTION agent_mailbox_is_v1(session_key bigint, message_ids jsonb, unheld boolean) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
+    IF unheld AND NOT EXISTS (SELECT FROM agent_mail
+        WHERE session = session_key AND body IS NOT NULL AND NOT held AND mode <> 'append' AND due_at <= clock_timestamp())
+    THEN RETURN false; END IF;
     IF message_ids = '[]' THEN
         RETURN NOT EXISTS (SELECT FROM agent_mail WHERE session = session_key AND body IS NOT NULL AND due_at <= clock_timestamp());
     END IF;
@@ -874,7 +912,7 @@ BEGIN
     s.metadata := NULL;
     refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
-    IF c ? 'mailbox' AND NOT c ? 'create' AND NOT agent_mailbox_is_v1(s.key, c->'mailbox') THEN RETURN 'mailbox'; END IF;
+    IF c ? 'mailbox' AND NOT c ? 'create' AND NOT agent_mailbox_is_v1(s.key, c->'mailbox', c ? 'unheld') THEN RETURN 'mailbox'; END IF;
 
     s.version := s.version + 1;
     s.due_at := coalesce(s.due_at, s.guarded_due_at);

@@ -25,6 +25,8 @@ class Mail:
     context: JsonObject | None = None
     metadata: JsonObject | None = None
     """Like `context`, it goes to the session when the message joins the history."""
+    scheduled: bool = False
+    """A schedule's tick is like a timer: it does not count as a message from someone."""
 
     @staticmethod
     def to_send(

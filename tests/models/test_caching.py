@@ -35,7 +35,7 @@ async def test_caching_can_be_turned_off(server, where):
 
 
 def without_markers(value):
-    """Neither a cache marker is part of the prompt, nor the blank reasoning that some servers require in an open turn."""
+    """Drop cache markers, and the blank reasoning that some servers require while a turn is open."""
     if isinstance(value, dict):
         markers = {"cache_control", "cachePoint"} | (
             {"reasoning_content"} if not value.get("reasoning_content") else set()

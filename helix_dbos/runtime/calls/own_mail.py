@@ -19,7 +19,7 @@ class OwnMail:
     def send(self, message: UserInput, **options: Any) -> str:
         # The id is the same each time that the call runs, so a second run posts nothing new.
         mail = Mail.to_send(message, **options).named(self._call.secret(f"mail {len(self.effects)}"))
-        self._add(PostMail(mail, "tool"))
+        self._add(PostMail(mail, "tool", self._call.call.tool_call_id))
         return mail.message.id
 
     def withdraw(self, message_id: str | None, key: str | None) -> None:

@@ -68,6 +68,7 @@ class Ticks:
         mail = Mail(
             message=message,
             mode="queue",
+            scheduled=True,
             idempotency_key=key,
             context=entry.context,
             metadata=entry.metadata or None,

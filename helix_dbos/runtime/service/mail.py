@@ -168,7 +168,8 @@ class Mailboxes:
             )
         if run_id is None:
             raise NotFoundError(
-                f"No run will read message '{message_id}': it was withdrawn or replaced, or its session is gone."
+                f"No run will read message '{message_id}': it was withdrawn or replaced, its session is gone, "
+                "or the transaction that sent it has not committed."
             )
         return run_id
 

@@ -40,8 +40,9 @@ class Stops:
     async def _request(self, session_id: str, stop: Stop) -> None:
         run = await find_run(self.db, session_id)
         while (flagged := await ownership.request_stop(self.db, run.key, run.run_id, stop)) is None:
-            run = await find_run(self.db, session_id)
-            if run.entry != "answer":  # An answer goes on with the same turn. Any other run is a later one.
+            had_mail, run = run.has_mail, await find_run(self.db, session_id)
+            # An answer goes on with the same turn, and the mail was to be held. Any other run is a later one.
+            if not (run.entry == "answer" or had_mail):
                 return
         if flagged and (worker := self.committer.worker):
             await logged("look for stops", worker.check_runs())

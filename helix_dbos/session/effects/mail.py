@@ -24,6 +24,7 @@ class PostMail(LooseEffect):
 
     mail: Mail
     origin: Literal["caller", "tool", "retry"]
+    call_id: str | None = None
 
     def arguments(self, session_id: str, limits: StoreLimits) -> Json:
         mail, body = self.mail, message_body(self.mail.message)
@@ -37,7 +38,8 @@ class PostMail(LooseEffect):
             if value is not None
         }
         return {
-            "origin": self.origin,
+            "origin": "schedule" if mail.scheduled else self.origin,
+            "call": self.call_id,
             "id": mail.message.id,
             "role": mail.message.role,
             "body": body.decode(),
@@ -65,6 +67,18 @@ class WithdrawMail(LooseEffect):
 
 
 @dataclass(frozen=True)
+class UnsendMail(LooseEffect):
+    """Takes back what some calls have sent, when their step turns their results into failures."""
+
+    name = "unsend"
+
+    call_ids: Sequence[str]
+
+    def arguments(self, session_id: str, limits: StoreLimits) -> Json:
+        return list(self.call_ids) or None
+
+
+@dataclass(frozen=True)
 class ReadMail(Effect):
     """Takes out of the mailbox the messages that this commit appends, and gives the session their attributes."""
 
@@ -74,9 +88,15 @@ class ReadMail(Effect):
     mail: Sequence[Mail]
     none_due: bool = False
     """The commit is planned on the belief that no mail is due, and is refused if some is."""
+    unheld: bool = False
+    """Only this mail asks for the commit's turn, so it is refused if a stop has held the mail meanwhile."""
 
     def precondition(self) -> JsonObject:
-        return {"mailbox": [mail.message.id for mail in self.mail]} if self.mail or self.none_due else {}
+        if not (self.mail or self.none_due):
+            return {}
+        return {"mailbox": [mail.message.id for mail in self.mail]} | (
+            {"unheld": True} if self.unheld else {}
+        )
 
     def encode(self, encoding: Encoding) -> Json:
         ids = [mail.message.id for mail in self.mail]

@@ -10,6 +10,7 @@ from helix_dbos.session import outcomes, stream
 from helix_dbos.session.commits import Commit, Options, promote_staging, save_state_and_promote_staging
 from helix_dbos.session.effects.base import Effect
 from helix_dbos.session.effects.children import StopChildren
+from helix_dbos.session.effects.mail import UnsendMail
 from helix_dbos.session.effects.questions import CloseQuestions
 from helix_dbos.session.effects.runs import EndRun
 from helix_dbos.session.ids import lifted_id
@@ -28,7 +29,7 @@ class ClosedStep:
     state: JsonObject
     changes: Patch
     chunks: list[NewChunk]
-    stop_children: StopChildren | None
+    effects: list[Effect]
 
     def commit(
         self,
@@ -41,7 +42,7 @@ class ClosedStep:
         """Store it. The messages of `then`, and any chunks given, follow its own."""
         messages = [*self.messages, *then]
         options["chunks"] = [*self.chunks, *options.get("chunks", ())]
-        effects = (*effects, self.stop_children) if self.stop_children else effects
+        effects = (*effects, *self.effects)
         if self.changes:
             return save_state_and_promote_staging(
                 kind, self.state, self.changes, messages, unstage, *effects, **options
@@ -71,7 +72,14 @@ def close_step(
     changes = changes_between(session.state, state)
     chunks += stream.state_patches(step, changes)
     chunks += [stream.step_committed(step)] if messages else []
-    return ClosedStep(messages, state, changes, chunks, _stop_children(session, abort=abort_children))
+    effects = [_stop_children(session, abort=abort_children), _unsend(session) if refusal else None]
+    return ClosedStep(messages, state, changes, chunks, list(filter(None, effects)))
+
+
+def _unsend(session: Session) -> UnsendMail:
+    """A call whose writes are refused has failed, so it sets no timer, unless its transaction has committed."""
+    lost = [call_id for call_id, staged in session.staged.items() if staged.writes and not staged.final]
+    return UnsendMail(lost)
 
 
 def _final_message(

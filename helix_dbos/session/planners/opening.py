@@ -122,7 +122,8 @@ class EntryPlanner:
             said=entry.parts is not None,
         )
         none_due = keyed.said and not (entry.rewinds or self.session.mail_due)
-        effects = [keyed, ReadMail(self.mail, none_due), self._attributes()]
+        only_mail = entry.kind == "start" and entry.parts is None
+        effects = [keyed, ReadMail(self.mail, none_due, unheld=only_mail), self._attributes()]
         if entry.kind == "retry":
             return self._retry(effects)
         if entry.parts is None and not self.mail and self.session.open_calls():

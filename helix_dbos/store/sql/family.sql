@@ -39,5 +39,10 @@ SELECT p.outcome::text FROM {schema}.agent_runs r, LATERAL (
 WHERE r.id = %(run)s AND r.entry = 'retry';
 
 -- name: dismiss
-UPDATE {schema}.agent_sessions SET dismissed = true
-WHERE key = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s FOR NO KEY UPDATE NOWAIT);
+-- Its timers are withdrawn, or one would bring it back.
+WITH dismissed AS (
+    UPDATE {schema}.agent_sessions SET dismissed = true, mail_due_at = NULL
+    WHERE key = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s FOR NO KEY UPDATE NOWAIT) RETURNING key
+)
+UPDATE {schema}.agent_mail SET body = NULL, context = NULL, metadata = NULL
+WHERE session = (SELECT key FROM dismissed) AND body IS NOT NULL;

@@ -69,5 +69,8 @@ UNION ALL SELECT id::text, epochs FROM {schema}.agent_runs
 WHERE id = ANY (%(runs)s::uuid[]) AND ended_at > now() - make_interval(secs => %(ended_within)s);
 
 -- name: request_stop
-SELECT {schema}.agent_request_stop_v1(
-    {schema}.agent_lock_tree_v1(%(key)s::bigint, %(patience)s), %(run)s, %(request)s, %(overrides)s) AS asked;
+WITH stop AS MATERIALIZED (
+    SELECT {schema}.agent_request_stop_v1(
+        {schema}.agent_lock_tree_v1(%(key)s::bigint, %(patience)s), %(run)s, %(request)s, %(overrides)s) AS asked
+)
+SELECT asked, CASE WHEN asked IS NOT NULL THEN {schema}.agent_hold_idle_mail_v1(%(key)s::bigint) END AS held FROM stop;
