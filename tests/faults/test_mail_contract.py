@@ -1,6 +1,7 @@
 """`send`, `withdraw`, `signal` and `on_result` on connections that are cut. What a caller is told stays true."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -100,6 +101,16 @@ async def test_mail_is_answered_although_its_sender_cannot_open_the_turn(
     await come_to_rest(worker, told)
     await fault.release_async()
     await assert_kept(worker, told)
+
+
+@pytest.mark.parametrize("how", HOW)
+async def test_a_timer_that_creates_its_session_goes_off_once(url, proxy, assert_kept, how):
+    async with workload.build(proxy.url, reports=True) as helix:
+        told = Promises("s", ["timer lookup"], modes={"timer lookup": "timer"}, reported=True)
+        sending = helix.send("plain", "timer lookup", session_id="s", at=timedelta(seconds=0.1))
+        await under_fault(proxy, ANY_WRITE, how, 1, sending)
+        await come_to_rest(helix, told)
+        await assert_kept(helix, told)
 
 
 async def test_withdraw_answers_truly(caller, web, proxy):

@@ -236,13 +236,15 @@ def first_mail_commit(entry: Entry, session: Session, mail: Mail, opening: OpenR
         run, *others = sorted(turn.effects, key=lambda effect: not isinstance(effect, OpenRun))
         return replace(turn, effects=[run, PostMail(mail, "caller"), *others])
     state = with_keys(session.shape, {}, {}) if session.shape else {}
+    changes = changes_between({}, state)
     return commit_state(
         "create",
         opening,
         PostMail(mail, "caller"),
         SetAttributes(mail.context, mail.metadata),
-        SaveState(state, changes_between({}, state)),
+        SaveState(state, changes),
         EndRun("completed"),
+        chunks=stream.state_patches(0, changes),
     )
 
 
