@@ -74,6 +74,7 @@ async def kill_at_every_boundary(replicas, url, victim, agent, moment, *, commit
     while await kill_at(replicas, url, victim, name := f"{agent}-{write}", moment, ANY_WRITE, write):
         killed.append(name)
         write += 1
+    print(f"{agent}: {len(killed)} kills {moment} a write")
     return killed, name
 
 

@@ -45,7 +45,7 @@ LIKELY = {
 }
 """The weights of the moves that suit each status. Those in `ALWAYS` are added, and are mostly refused."""
 ALWAYS = {"start": 1, "answer": 0.5, "stop": 1, "go_on": 0.5, "fork": 0.7, "cut": 4, "deliver": 1}
-ALWAYS |= {"send": 4, "set_timer": 1.5, "append": 1.5, "withdraw": 2, "signal": 0.5}
+ALWAYS |= {"send": 4, "set_timer": 1.5, "append": 1.5, "withdraw": 2.5, "signal": 1.5}
 REFUSALS = (AgentAlreadyRunningError, RunStartRejectedError, NotFoundError, TransportError)
 
 
@@ -154,8 +154,9 @@ class Sequence:
         await self._say(message, self._helix.append(self._id, message, role=role))
 
     async def withdraw(self):
-        """Any of the latest messages, whether it still waits or is just being read."""
-        message = self._dice.choice(list(self._told.modes)[-2:] or ["never sent"])
+        """A message that waits, or the latest, which may just be being read."""
+        waiting = [mail.key for mail in await self._helix.mailbox(self._id) if mail.key]
+        message = self._dice.choice([*waiting, *list(self._told.modes)[-1:]] or ["never sent"])
         try:
             if await self._helix.withdraw(self._id, key=message):
                 assert message not in self._told.withdrawn, "withdrawn twice"
@@ -204,7 +205,9 @@ class Sequence:
         await (self._helix.retry if failed and self._dice.random() < 0.8 else self._helix.resume)(self._id)
 
     async def fork(self):
-        checkpoint = self._dice.choice((await self._helix.checkpoints(self._id)).items)
+        if not (points := [one for one in await self._helix.checkpoints(self._id) if one.message_count]):
+            return
+        checkpoint = self._dice.choice(points)
         name = await self._helix.fork(self._id, checkpoint.id, new_session_id=f"{self._id}f{self._number}")
         begun = await self._helix.snapshot(name)
         self._become(Promises(name, inherited=len(begun.messages), inherited_state=begun.state))
