@@ -77,9 +77,10 @@ def converse(thread: Thread, desk: socket.socket, environment: dict[str, str]) -
         print("4. A colleague answers in the thread, and the desk keeps quiet.")
         thread.write("bo", "I have sent you a new teapot too.")
         thread.write("ada", "Lovely. Ask me a second later whether it came.")
-        thread.wait_for_desk("check back")
+        promise = thread.wait_for_desk("check back")
         print("5. Nobody writes, and the desk's timer wakes it.")
-        thread.wait_for_desk()
+        if "all well" not in promise["text"]:
+            thread.wait_for_desk()
 
 
 def main() -> None:

@@ -15,13 +15,15 @@ def script(messages: list[Message]) -> Reply:
     turn = list(takewhile(lambda message: not is_answer(message), reversed(messages)))[::-1]
     written = [message.text.split("] ", 1)[-1] for message in turn if message.author]
     done = [message.text for message in turn if message.role == "tool"]
+    # A timer that falls due before its own turn has ended, as it may in an outage, joins that turn.
+    asking = ["Is all well now?" for message in turn if message.text.startswith("Nobody has written")]
     if not written:
-        return Reply("Is all well now?")
+        return Reply(" ".join(asking))
     if not done and (order := re.search(r"refund order (\d+)", " ".join(written))):
         return Reply(calls=[Call("refund", {"order": int(order[1])})])
     if not done and "later" in " ".join(written):
         return Reply(calls=[Call("follow_up", {"seconds": 1})])
-    return Reply(" ".join([*(f"Re «{text}»" for text in written), *(done or ["Noted."])]))
+    return Reply(" ".join([*(f"Re «{text}»" for text in written), *(done or ["Noted."]), *asking]))
 
 
 scripted = ScriptedModel(script)

@@ -37,7 +37,7 @@ def test_the_demo_misses_nothing():
     output = output_of("support_desk")
     assert re.findall(r"Re «(.*?)»", output)[:5] == [*RAPID, REFUND, THANKS]
     assert output.index("May I refund") < output.index("killed") < output.index("Order 7 is refunded.")
-    assert output.endswith("desk: Is all well now?\n")
+    assert output.count("Is all well now?") == 1
 
 
 @asynccontextmanager
