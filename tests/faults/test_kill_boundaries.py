@@ -31,24 +31,33 @@ async def victim(url, *, name, **options):
 
 @asynccontextmanager
 async def victim_with_mail(url, *, name, **options):
-    """Mail comes during a run's last reply. The turn that it starts sends more, and waits for a signal."""
+    """`early` mail comes during a run's last reply, and its turn sends more and waits for a signal.
+
+    `late` mail comes just after the run's end, so that its sender has to open the turn.
+    """
     async with workload.build(url, agents=[name], failover_after=3, reports=True, **options) as helix:
-        first, late = mail_of(name)
-        await helix.send(name, first, session_id=name)
-        ledger().append("acknowledged", session=name, text=first)
-        await ledger().wait("asked", message=name)
-        sent = await helix.send(name, late, session_id=name)
-        ledger().append("acknowledged", session=name, text=late)
+
+        async def send(message):
+            sent = await helix.send(name, message, session_id=name)
+            ledger().append("acknowledged", session=name, text=message)
+            return sent
+
+        first, second = mail_of(name)
+        run = await send(first)
+        await (ledger().wait("asked", message=name) if name.startswith("early") else run.result())
+        sent = await send(second)
         ledger().append("enough", message=name)
-        [call] = (await sent.result()).pending
-        await helix.signal(call.signal_key, call.signal_key)
+        for call in (await sent.result()).pending:
+            await helix.signal(call.signal_key, call.signal_key)
         await come_to_rest(helix, Promises(name))
         ledger().append("survived", session=name)
         yield
 
 
 def mail_of(name):
-    return [f"{name} linger", f"{name}-late remind+wait"]
+    if name.startswith("early"):
+        return [f"{name} linger", f"{name}-next remind+wait"]
+    return [name, f"{name}-next"]
 
 
 async def kill_at(replicas, url, victim, name, moment, pattern, skip):
@@ -115,12 +124,13 @@ async def test_a_run_killed_at_any_write_finishes_the_same(url, replicas, assert
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(("comes", "writes", "commits"), [("early", 11, 4), ("late", 5, 2)])
 async def test_mail_that_races_with_a_runs_end_is_answered_and_reported_once(
-    url, replicas, assert_kept, moment
+    url, replicas, assert_kept, comes, writes, commits, moment
 ):
-    """The COMMITs are those of the tool that waits, and of `on_result` for each of the three runs."""
-    killed, _ = await kill_at_every_boundary(replicas, url, victim_with_mail, "mail", moment, commits=4)
-    assert len(killed) >= 16
+    """The COMMITs are those of the tool that waits, and of `on_result` for each run."""
+    killed, _ = await kill_at_every_boundary(replicas, url, victim_with_mail, comes, moment, commits=commits)
+    assert len(killed) >= writes + commits
     sessions = []
     for name in killed:
         replicas.ledger.append("enough", message=name)
