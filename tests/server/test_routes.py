@@ -10,7 +10,7 @@ from tests.server.desk import SECRETS, authenticate, desk, site_of
 from tests.server.routes import READS, RESUME, RETRY, START, STOPS, SUBMIT, refusal
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-STATUS, SNAPSHOT, MESSAGES, SSE = READS
+STATUS, SNAPSHOT, MESSAGES, SSE, *_ = READS
 
 
 async def test_a_turn_with_an_approval_from_start_to_end(site, sid):
