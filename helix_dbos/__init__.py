@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from helix_dbos.access import Access, Principal
 from helix_dbos.agent import Agent
 from helix_dbos.chunks import Chunk
+from helix_dbos.compaction import Compaction
 from helix_dbos.context import Approval, CallContext, ResultContext, RunContext, ToolContext
 from helix_dbos.errors import (
     AgentAlreadyRunningError,
@@ -32,6 +33,7 @@ from helix_dbos.errors import (
     StreamTruncatedError,
     TransportError,
 )
+from helix_dbos.files import FileInfo
 from helix_dbos.history import trim_history
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import (
@@ -44,11 +46,11 @@ from helix_dbos.limits import (
 )
 from helix_dbos.mail import Sent, WaitingMessage
 from helix_dbos.messages import File, Message
+from helix_dbos.paging import Page
 from helix_dbos.results import (
     AnswerResult,
     Checkpoint,
     OwedResult,
-    Page,
     PendingCall,
     Run,
     RunInfo,
@@ -103,9 +105,11 @@ __all__ = [
     "CommitNotAppliedError",
     "CommitOutcomeUnknownError",
     "CommitStoppedError",
+    "Compaction",
     "CompletionUnsupportedError",
     "CorruptRowError",
     "File",
+    "FileInfo",
     "Health",
     "Helix",
     "HelixError",

@@ -1,18 +1,19 @@
 """An agent: a model, its instructions and its tools. Defining one does no I/O."""
 
 import copy
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Never, Protocol, Self, TypeAlias
+from typing import Any, Generic, Never, Self, TypeAlias
 
 from typing_extensions import TypeForm
 
+from helix_dbos.compaction import READ_RESULT, Compaction
 from helix_dbos.context import ResultContext, RunContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.history import History
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
+from helix_dbos.model_spec import ModelSpec, check_model
 from helix_dbos.results import Output, State
 from helix_dbos.signatures import check_takes_one
 from helix_dbos.tool_types import PlainFunction, Suits
@@ -24,19 +25,6 @@ Instructions: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
 _NO_OUTPUT: Any = None  # With `| None` in the annotation, mypy would not read `A | B` as a type.
 
 
-class _Model(Protocol):
-    """`helix_dbos.models.Model`, which belongs to a layer above this one."""
-
-    def stream(self, request: Any, /) -> AsyncIterator[Any]: ...
-
-
-class _PydanticAIModel(Protocol):
-    """pydantic-ai's `Model`, which may not be installed."""
-
-    def request_stream(self, *args: Any, **kwargs: Any) -> Any: ...
-
-
-ModelSpec: TypeAlias = str | _Model | _PydanticAIModel
 # The last member has no values. It makes the type recursive, and only then does mypy check each item of a list
 # rather than what the items have in common.
 Tools: TypeAlias = Sequence[
@@ -60,6 +48,7 @@ class Agent(Generic[State, Output]):
         model_retries: How often a retryable provider error repeats a request.
         companions: Agents that this one may spawn as named, lasting children.
         history: Chooses the messages to send, such as `trim_history(...)`.
+        compaction: `True` or a `Compaction`, to keep a session within its model's window however long it gets.
         max_steps: The most model replies in one turn.
         queue: Limits on this agent's runs across all replicas.
         on_result: A sync or async function of a `ResultContext`, called after each root run until it succeeds.
@@ -81,6 +70,7 @@ class Agent(Generic[State, Output]):
         hooks: Hooks | None = None,
         companions: Sequence["Agent[Any, Any]"] = (),
         history: History | None = None,
+        compaction: bool | Compaction | None = False,
         max_steps: int = 50,
         usage_limits: UsageLimits | None = None,
         queue: QueueLimits | None = None,
@@ -93,6 +83,7 @@ class Agent(Generic[State, Output]):
         _check_type(name, "instructions", instructions, str, or_function_of="the context")
         _check_type(name, "history", history, type(None), or_function_of="the messages")
         _check_type(name, "on_result", on_result, type(None), or_function_of="the context")
+        _check_type(name, "compaction", compaction, bool | Compaction | None)
         _check_type(name, "hooks", hooks, Hooks | None)
         _check_type(name, "usage_limits", usage_limits, UsageLimits | None)
         _check_type(name, "queue", queue, QueueLimits | None)
@@ -107,7 +98,7 @@ class Agent(Generic[State, Output]):
         self.model = model
         self.instructions = instructions
         self.description = description
-        self.tools = _checked_tools(name, tools)
+        self.tools = _checked_tools(name, tools, {FINISH, READ_RESULT} if compaction else {FINISH})
         self.state_type = state_type
         self.output_type: TypeForm[Output] | None = output_type
         self.model_settings = dict(model_settings or {})
@@ -116,6 +107,7 @@ class Agent(Generic[State, Output]):
         self.hooks = hooks
         self.companions = tuple(companions)
         self.history = history
+        self.compaction = Compaction() if compaction is True else compaction or None
         self.max_steps = max_steps
         self.usage_limits = usage_limits
         self.queue = queue
@@ -174,27 +166,6 @@ class AgentTool(Delegate):
     agent: Agent[Any, Any] = field(repr=False)
 
 
-def check_model(model: object) -> None:
-    """Refuse what cannot be a model. Whether its provider exists is known only when it is first used."""
-    if isinstance(model, str):
-        provider, _, name = model.partition(":")
-        if not provider or not name.strip():
-            raise InvalidInputError(
-                f"The model {model!r} must be written 'provider:name', as in 'anthropic:claude-sonnet-4-6'."
-            )
-    elif isinstance(model, type) or not (callable(getattr(model, "stream", None)) or is_pydantic_ai(model)):
-        found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-        raise InvalidInputError(
-            "model must be a 'provider:name' string, a pydantic-ai Model or an object with a "
-            f"stream(request) method, not {found}."
-        )
-
-
-def is_pydantic_ai(model: object) -> bool:
-    """Whether this is a pydantic-ai model. One can exist only if that package is already imported."""
-    return isinstance(model, getattr(sys.modules.get("pydantic_ai.models"), "Model", ()))
-
-
 def _check_type(agent: str, what: str, value: object, kind: Any, *, or_function_of: str = "") -> None:
     if or_function_of and callable(value):
         check_takes_one(value, f"Agent '{agent}': {what}", or_function_of)
@@ -202,9 +173,9 @@ def _check_type(agent: str, what: str, value: object, kind: Any, *, or_function_
         raise InvalidInputError(f"Agent '{agent}': {what} cannot be a {type(value).__name__}.")
 
 
-def _checked_tools(agent: str, given: Sequence[Any]) -> tuple[Tool | Toolset, ...]:
+def _checked_tools(agent: str, given: Sequence[Any], reserved: set[str]) -> tuple[Tool | Toolset, ...]:
     tools: list[Tool | Toolset] = []
-    names = {FINISH}
+    names = set(reserved)
     for item in checked_list(given, f"Agent '{agent}': tools"):
         if isinstance(item, Agent):
             raise InvalidInputError(f"Agent '{agent}': pass {item.name}.as_tool(), not the agent itself.")

@@ -18,6 +18,7 @@ from helix_dbos.chunks import Chunk
 from helix_dbos.errors import HelixError, SetupError
 from helix_dbos.helix import EntryOptions, Helix, SendOptions
 from helix_dbos.messages import UserInput
+from helix_dbos.paging import Page
 from helix_dbos.results import Output, Run, RunResult, State
 from helix_dbos.runtime.cluster.health import HEALTH_SECONDS, Health
 from helix_dbos.runtime.wiring import Runtime
@@ -199,7 +200,10 @@ class BlockingHelix:
     def _call(self, verb: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> T:
         if kwargs.get("transaction") is not None:  # Django and scoped sessions keep a connection per thread.
             kwargs["transaction"] = self._runtime().service.entries.join(kwargs["transaction"])
-        return _wait(self._runtime().loop, verb(self._helix, *args, **kwargs))
+        answer = _wait(self._runtime().loop, verb(self._helix, *args, **kwargs))
+        if isinstance(answer, Page):
+            answer._leading_on(lambda cursor: self._call(verb, *args, **kwargs | {"cursor": cursor}))
+        return answer
 
     def _enter(
         self, verb: Callable[..., Coroutine[Any, Any, Run]], /, *args: Any, **kwargs: Any
@@ -283,11 +287,14 @@ class BlockingHelix:
     interrupt = _verb(Helix.interrupt)
     abort = _verb(Helix.abort)
     fork = _verb(Helix.fork)
+    compact = _verb(Helix.compact)
     delete = _verb(Helix.delete)
     result = _verb(Helix.result)
     snapshot = _verb(Helix.snapshot)
     session = _verb(Helix.session)
     messages = _verb(Helix.messages)
+    files = _verb(Helix.files)
+    file = _verb(Helix.file)
     checkpoints = _verb(Helix.checkpoints)
     runs = _verb(Helix.runs)
     sessions = _verb(Helix.sessions)

@@ -11,6 +11,7 @@ from helix_dbos.values.json import Json, JsonObject
 __all__ = [
     "Chunk",
     "ClientToolRequest",
+    "Compacted",
     "Custom",
     "MessageAdded",
     "ReplyCommitted",
@@ -61,19 +62,30 @@ class Thinking(_Chunk):
     delta: str
 
 
-class ReplyCommitted(_Chunk):
-    """The model's reply is stored, so its text can no longer be rewound by a failed attempt."""
-
-    type: Literal["reply_committed"] = "reply_committed"
-    message_id: str
+class _BilledChunk(_Chunk):
     usage: Usage
-    finish_reason: str = "stop"
-    """It is `length` if the model's token limit cut the reply short."""
 
     @field_validator("usage", mode="before")
     @classmethod
     def _read_usage(cls, value: Any) -> Any:
         return Usage.from_json(value) if isinstance(value, dict) else value
+
+
+class ReplyCommitted(_BilledChunk):
+    """The model's reply is stored, so its text can no longer be rewound by a failed attempt."""
+
+    type: Literal["reply_committed"] = "reply_committed"
+    message_id: str
+    finish_reason: str = "stop"
+    """It is `length` if the model's token limit cut the reply short."""
+
+
+class Compacted(_BilledChunk):
+    """The model now gets a summary of the first `summarised` messages, and no long results before `cleared`."""
+
+    type: Literal["compacted"] = "compacted"
+    summarised: int
+    cleared: int
 
 
 class _CallChunk(_Chunk):
@@ -119,6 +131,8 @@ class ToolEnd(_CallChunk):
     reason: str | None = None
     from_client: bool = False
     """Whether `error` is what the client reported for its own tool."""
+    truncated: bool = False
+    """Whether `result` is only the beginning of a large one. The history has all of it."""
 
 
 class StatePatch(_Chunk):
@@ -205,6 +219,7 @@ Chunk: TypeAlias = (
     | SubagentEnd
     | Custom
     | MessageAdded
+    | Compacted
     | RunEnded
     | StepCommitted
     | Rewound

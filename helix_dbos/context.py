@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 from typing_extensions import TypeVar
 
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.files import Files
 from helix_dbos.messages import UserInput
 from helix_dbos.results import Output, RunResult
 from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
@@ -77,6 +78,7 @@ class ToolContext(RunContext[State, Deps]):
     tool_call_id: str
     idempotency_key: str
     approval: Approval | None
+    files: Files = field(repr=False)
     _emit: Callable[[str, Json], None] = field(repr=False)
     _mail: _OwnMail = field(repr=False)
     _db: "AsyncSession | None" = field(default=None, repr=False)

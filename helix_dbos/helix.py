@@ -11,16 +11,17 @@ from helix_dbos.agent import Agent
 from helix_dbos.answers import UNSET, Answer
 from helix_dbos.chunks import Chunk
 from helix_dbos.errors import InvalidInputError, SetupError, TransportError
+from helix_dbos.files import FileInfo
 from helix_dbos.limits import StoreLimits
 from helix_dbos.mail import OnBusy, SendMode, Sent, WaitingMessage
-from helix_dbos.messages import Message, UserInput
+from helix_dbos.messages import File, Message, UserInput
+from helix_dbos.paging import Page, paged
 from helix_dbos.results import (
     AnswerResult,
     Checkpoint,
     OnPending,
     Output,
     OwedResult,
-    Page,
     PendingCall,
     PendingKind,
     Run,
@@ -339,6 +340,7 @@ class Helix:
             session_id, mail, transaction=self._service.entries.join(transaction)
         )
 
+    @paged
     async def mailbox(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[WaitingMessage]:
@@ -355,6 +357,7 @@ class Helix:
         """Give `payload` to every call that waits for `key`, now or later. Returns false if the key has had one."""
         return await self._service.signals.give(key, payload, self._service.entries.join(transaction))
 
+    @paged
     async def owed_results(
         self,
         *,
@@ -410,6 +413,10 @@ class Helix:
         """Make a new session that is this one as of a checkpoint, and return its id."""
         return await self._service.sessions.fork(session_id, checkpoint_id, new_session_id)
 
+    async def compact(self, session_id: str) -> bool:
+        """Summarise the older messages of a session that has no run going. Returns whether that saved anything."""
+        return await self._runtime.compaction.compact(session_id)
+
     async def delete(self, session_id: str) -> None:
         """Abort a session if it is running, and remove it with its children and their DBOS rows."""
         await self._service.sessions.delete(session_id)
@@ -449,22 +456,35 @@ class Helix:
         """A session's summary: its agent, status, user and total usage."""
         return await self._service.lists.session(session_id)
 
+    @paged
     async def messages(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
-        """A page of the history, oldest first."""
+        """A page of the history, oldest first. It also ends once it has 16 MB."""
         return await self._service.lists.messages(session_id, cursor=cursor, limit=limit)
 
+    @paged
+    async def files(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[FileInfo]:
+        """A page of the files that a session's tools have put, in the order of their last writes."""
+        return await self._service.lists.files(session_id, cursor=cursor, limit=limit)
+
+    async def file(self, session_id: str, name: str) -> File:
+        """A file that a session's tool has put, with its bytes."""
+        return await self._service.files.named(session_id, name)
+
+    @paged
     async def checkpoints(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Checkpoint]:
         """A page of the points from which a session can be forked, oldest first."""
         return await self._service.lists.checkpoints(session_id, cursor=cursor, limit=limit)
 
+    @paged
     async def runs(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[RunInfo]:
         """A page of a session's runs, oldest first."""
         return await self._service.lists.runs(session_id, cursor=cursor, limit=limit)
 
+    @paged
     async def sessions(
         self,
         *,
@@ -486,6 +506,7 @@ class Helix:
             cursor=cursor, limit=limit, **filters, status=status, parent=parent_session_id
         )
 
+    @paged
     async def pending(
         self,
         *,
@@ -529,6 +550,7 @@ class Helix:
         """Remove a schedule, and return whether there was one. A tick that has begun goes on."""
         return await self._service.schedules.remove(name)
 
+    @paged
     async def schedules(self, *, cursor: str | None = None, limit: int = 100) -> Page[Schedule]:
         """A page of the schedules, oldest first."""
         return await self._service.schedules.page(cursor=cursor, limit=limit)

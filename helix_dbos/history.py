@@ -1,7 +1,7 @@
 """What a provider requires of a history, and a trimmer that keeps to it."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
 
@@ -12,8 +12,8 @@ from helix_dbos.values.json import dumps
 
 History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable[Sequence[Message]]]
 
-_BYTES_PER_TOKEN = 3  # Cautious: English prose is nearer four.
-_TOKENS_PER_FILE = 1500
+BYTES_PER_TOKEN = 3  # Cautious: English prose is nearer four.
+TOKENS_PER_FILE = 1500
 _FEWEST_TO_JUMP = 12
 """Of fewer messages than this, none can be spared for the cache's sake."""
 
@@ -46,10 +46,13 @@ def history_problem(messages: Sequence[Message]) -> str | None:
 
 
 def without_unread_files(messages: Sequence[Message]) -> list[Message] | None:
-    """Put a note in place of each file that got no reply before the user wrote again, if there is one."""
+    """Put a note in place of each file that a tool returned, or that got no reply before the user wrote again.
+
+    Returns `None` if there is no such file.
+    """
     lighter, overtaken, changed = list(messages), False, False
     for index, message in reversed(list(enumerate(messages))):
-        if overtaken and any(isinstance(part, File) for part in message.parts):
+        if (overtaken or message.role == "tool") and message.files:
             parts = tuple(_left_out(part) if isinstance(part, File) else part for part in message.parts)
             lighter[index], changed = replace(message, parts=parts), True
         overtaken = message.role == "user" and (overtaken or _is_from_user(message))
@@ -72,7 +75,18 @@ def trim_history(*, max_messages: int | None = None, max_tokens: int | None = No
     for name, limit in (("max_messages", max_messages), ("max_tokens", max_tokens)):
         if limit is not None:
             check_count(limit, name)
-    return lambda messages: _Trim(messages, max_messages, max_tokens).kept()
+    return Trimmer(max_messages, max_tokens)
+
+
+@dataclass(frozen=True)
+class Trimmer:
+    """Unlike a function of the app's, it has no use for the bytes of the files that it drops."""
+
+    max_messages: int | None
+    max_tokens: int | None
+
+    def __call__(self, messages: Sequence[Message]) -> list[Message]:
+        return _Trim(messages, self.max_messages, self.max_tokens).kept()
 
 
 class _Trim:
@@ -82,7 +96,7 @@ class _Trim:
         self._messages = messages
         self._max_messages = max_messages
         self._max_tokens = max_tokens
-        self._tasks = _tasks(messages)
+        self._tasks = tasks_of(messages)
         self._size = cache(lambda index: _estimate_tokens(messages[index]) if max_tokens else 0)
 
     def kept(self) -> list[Message]:
@@ -152,7 +166,7 @@ def _is_from_user(message: Message) -> bool:
     return message.role == "user" and not message.metadata.get(HIDDEN)
 
 
-def _tasks(messages: Sequence[Message]) -> list[tuple[int, ...]]:
+def tasks_of(messages: Sequence[Message]) -> list[tuple[int, ...]]:
     """For each message, the indexes of what the user has said so far about the task that it belongs to.
 
     A message from the user begins a new task only if the agent had finished. A finished task is not part of
@@ -175,6 +189,6 @@ def _tasks(messages: Sequence[Message]) -> list[tuple[int, ...]]:
 
 def _estimate_tokens(message: Message) -> int:
     return sum(
-        _TOKENS_PER_FILE if isinstance(part, File) else len(dumps(part_to_json(part))) // _BYTES_PER_TOKEN
+        TOKENS_PER_FILE if isinstance(part, File) else len(dumps(part_to_json(part))) // BYTES_PER_TOKEN
         for part in message.parts
     )

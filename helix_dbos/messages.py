@@ -38,6 +38,8 @@ AUTHOR = "helixAuthor"
 """Metadata: who wrote this message."""
 APPENDED = "helixAppended"
 """Metadata: the app added this message with `append`. It asked for no reply, and no model wrote it."""
+LARGE_RESULT = "helixLargeResult"
+"""Metadata: this tool message has only its result's beginning. The whole is stored apart, as `{digest, size, json}`."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 
@@ -79,6 +81,17 @@ class File:
             raise InvalidInputError("A File's filename must be text.")
         if not isinstance(self.media_type, str) or "/" not in self.media_type:
             raise InvalidInputError("A File needs a media_type such as 'image/png'.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredFile(File):
+    """A file whose bytes are in the database. It becomes a plain `File` again before any user's code sees it."""
+
+    digest: str
+    size: int
+
+    def __post_init__(self) -> None:
+        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,8 +170,13 @@ class Message:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
+    def files(self) -> list[File]:
+        """What a user attached, or a tool returned."""
+        return [part for part in self.parts if isinstance(part, File)]
+
+    @property
     def tool_result(self) -> ToolResult:
-        """A tool message's only part."""
+        """A tool message's first part. Any others are the files that the tool returned."""
         if self.role != "tool" or not isinstance(self.parts[0], ToolResult):
             raise InvalidInputError(f"A {self.role} message has no tool result.")
         return self.parts[0]
@@ -175,7 +193,7 @@ def user_parts(content: UserInput) -> tuple[Part, ...]:
     parts: list[Part] = []
     for item in items:
         if isinstance(item, File):
-            parts.append(_clean_file(item))
+            parts.append(clean_file(item))
         elif not isinstance(item, str):
             raise InvalidInputError(
                 f"A message is text or a list of text and File, not {type(item).__name__}."
@@ -187,7 +205,7 @@ def user_parts(content: UserInput) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _clean_file(file: File) -> File:
+def clean_file(file: File) -> File:
     return File(
         media_type=clean_text(file.media_type),
         data=file.data,
@@ -198,10 +216,14 @@ def _clean_file(file: File) -> File:
 
 def part_to_json(part: Part) -> JsonObject:
     """The form in which a part is stored and sent. Unset fields are left out."""
+    body: JsonObject
     optional: JsonObject
     match part:
         case Text() | Reasoning():
             body, optional = {"type": part.type, "text": part.text}, {"provider": part.provider}
+        case StoredFile():
+            body = {"type": part.type, "mediaType": part.media_type, "digest": part.digest, "size": part.size}
+            optional = {"filename": part.filename}
         case File():
             data = None if part.data is None else base64.b64encode(part.data).decode()
             body = {"type": part.type, "mediaType": part.media_type}
@@ -226,6 +248,9 @@ def part_from_json(body: JsonObject) -> Part:
             return Text(body["text"], body.get("provider"))
         case "reasoning":
             return Reasoning(body["text"], body.get("provider"))
+        case "file" if "digest" in body:
+            named = {"media_type": body["mediaType"], "filename": body.get("filename")}
+            return StoredFile(**named, digest=body["digest"], size=body["size"])
         case "file":
             data = base64.b64decode(body["data"], validate=True) if "data" in body else None
             return File(

@@ -1,6 +1,6 @@
 """What entries and reads return."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, Protocol, Self, TypeAlias
@@ -15,7 +15,6 @@ from helix_dbos.values.json import Json, JsonObject
 
 State = TypeVar("State", default=Any)
 Output = TypeVar("Output", default=Any)
-Item = TypeVar("Item")
 
 RunStatus: TypeAlias = Literal["completed", "failed", "paused", "interrupted"]
 Status: TypeAlias = Literal["queued", "active", "completed", "failed", "paused", "interrupted"]
@@ -164,17 +163,6 @@ class Schedule:
     last_session_id: str | None
     last_error: HelixError | None
     """Why that tick could not start its turn, if it could not. How a turn ended is in its session."""
-
-
-@dataclass(frozen=True, slots=True)
-class Page(Generic[Item]):
-    """Some items of a list. Pass `next_cursor` as `cursor=` for more; it is `None` on the last page."""
-
-    items: list[Item]
-    next_cursor: str | None = None
-
-    def __iter__(self) -> Iterator[Item]:
-        return iter(self.items)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -22,14 +22,17 @@ from helix_dbos.errors import (
     RunStartRejectedError,
     StateSizeExceededError,
 )
+from helix_dbos.files import FileInfo
 from helix_dbos.limits import check_count, check_seconds
 from helix_dbos.mail import SendMode, Sent, WaitingMessage
-from helix_dbos.messages import Message, UserInput, part_to_json, user_parts
-from helix_dbos.results import AnswerResult, Page, Run, RunResult, Snapshot
+from helix_dbos.messages import File, Message, UserInput, part_to_json, user_parts
+from helix_dbos.paging import Page, paged
+from helix_dbos.results import AnswerResult, Run, RunResult, Snapshot
 from helix_dbos.session.mail import Mail, check_withdrawal
 from helix_dbos.values.json import Json, JsonObject, check_id, check_session_id, to_json_object, to_json_value
 from helix_dbos.wire.bodies import (
     AnswerBody,
+    FilePageBody,
     MailboxBody,
     MessagePageBody,
     SentBody,
@@ -220,6 +223,7 @@ class HelixClient:
             f"The message is still in the mailbox of session '{session_id}' after {timeout} s. It waits on."
         )
 
+    @paged
     async def mailbox(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[WaitingMessage]:
@@ -350,6 +354,7 @@ class HelixClient:
             "/snapshot", lambda body: SnapshotBody.model_validate(body).read(), query=query
         )
 
+    @paged
     async def messages(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
@@ -358,6 +363,22 @@ class HelixClient:
         return await self._transport.repeating(
             "/messages", lambda body: MessagePageBody.model_validate(body).read(), query=query
         )
+
+    @paged
+    async def files(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[FileInfo]:
+        """A page of the files that a session's tools have put, in the order of their last writes."""
+        query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
+        return await self._transport.repeating(
+            "/files", lambda body: FilePageBody.model_validate(body).read(), query=query
+        )
+
+    async def file(self, session_id: str, name: str) -> File:
+        """A file that a session's tool has put, with its bytes."""
+        name = check_id(name, "A file's name")
+        media_type, data = await self._transport.download(
+            "/file", {"sessionId": _checked(session_id), "name": name}
+        )
+        return File(media_type=media_type, data=data, filename=name)
 
 
 def _checked(session_id: str) -> str:

@@ -120,12 +120,24 @@ class Transport:
         body: JsonObject | None = None,
     ) -> Read:
         """Make a read or a stop, again and again while it fails in a way that can pass."""
+        return _decoded(await self._until_answered(path, query, body), read)
+
+    async def download(self, path: str, query: JsonObject) -> tuple[str, bytes]:
+        """A file's media type and bytes. It is repeated like any read."""
+        response = await self._until_answered(path, query, None)
+        if not response.headers.get("content-disposition", "").startswith("attachment"):
+            raise _foreign(response)
+        return response.headers.get("content-type", "application/octet-stream"), response.content
+
+    async def _until_answered(
+        self, path: str, query: JsonObject | None, body: JsonObject | None
+    ) -> httpx.Response:
         failures = 0
         while True:
             try:
                 response = await self._send(self._request(path, query=query, body=body))
                 if response.is_success:
-                    return _decoded(response, read)
+                    return response
                 raise _read_failure(response)
             except HelixError as error:
                 if not error.retryable or failures >= self.max_retries:

@@ -2,15 +2,17 @@
 
 import base64
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 
 from helix_dbos.errors import HelixError, InvalidInputError
+from helix_dbos.files import TEXT_TYPE, WithFiles, mention
+from helix_dbos.messages import File, clean_file
 from helix_dbos.values.json import Json, JsonObject, dumps, loads
 from helix_dbos.values.shapes import Shape
 
 _DATA_URL = re.compile(r"data:([^,;]*)(?:;[^,;]*)*;base64,([\w+/=\r\n-]*)", re.ASCII)
-_TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
+_LONGEST_NAME = 200
 _SHORTEST_COPY = 64
 """Base64 that is shorter than this could equal some other text by chance."""
 _LONG_BASE64 = re.compile(rf"[A-Za-z0-9+/=\r\n]{{{_SHORTEST_COPY},}}")
@@ -18,13 +20,14 @@ _ANSWER_FIELDS = {"structuredContent", "isError", "resultType", "_meta"}
 _BLOCK_FIELDS = {"type", "data", "mimeType", "resource", "uri", "blob", "annotations", "_meta"}
 
 
-def value_of(answer: JsonObject, tool: str, output: Shape | None) -> Json:
+def result_of(answer: JsonObject, tool: str, output: Shape | None) -> WithFiles:
     """Return a call's result. Raises `HelixError` with the server's reason if it says that the call failed."""
     content, sent = answer.get("content") or [], answer.get("structuredContent")
     if sent is None and "content" not in answer:  # Some servers put their value in the answer itself.
         sent = {key: value for key, value in answer.items() if key not in _ANSWER_FIELDS} or None
     blocks = content if isinstance(content, list) else [content]
-    words = _Words(blocks)
+    files = {} if answer.get("isError") else dict(filter(None, map(_file, blocks)))
+    words = _Words(blocks, files)
     texts = [words.for_block(block) for block in blocks]
     whole = words.without_binary(sent)
     structured = _unwrapped(whole)
@@ -41,13 +44,33 @@ def value_of(answer: JsonObject, tool: str, output: Shape | None) -> Json:
         value = {"content": text, "structuredContent": structured}
     if output is not None and (problem := _mismatch(answer, output)):
         warning = f"The tool ran, but its result does not match its output schema. {problem}"
-        return {"warning": warning, "result": value}
-    return value
+        value = {"warning": warning, "result": value}
+    return WithFiles(value, list(files.values()))
+
+
+def _file(block: Json) -> tuple[str, File] | None:
+    """An image, a sound or a document, with the base64 that it came as."""
+    match block:
+        case {"type": "image" | "audio", "data": str(encoded), "mimeType": str(media_type)}:
+            name = None
+        case {
+            "type": "resource",
+            "resource": {"uri": str(uri), "blob": str(encoded), "mimeType": str(media_type)},
+        }:
+            name = None if uri.startswith("data:") else uri[:_LONGEST_NAME]
+        case _:
+            return None
+    with suppress(
+        ValueError, InvalidInputError
+    ):  # What is not base64, or has no type, is described in words.
+        if (data := base64.b64decode(encoded.rpartition(",")[2])) and not TEXT_TYPE.match(media_type):
+            return encoded, clean_file(File(media_type=media_type, data=data, filename=name))
+    return None
 
 
 def in_words(value: Json) -> str:
     """Any JSON from a server as text, with its binary content described."""
-    return _Words([]).for_block(value)
+    return _Words([], {}).for_block(value)
 
 
 def _as_text(value: Json) -> str:
@@ -91,11 +114,16 @@ def _frozen(value: Json) -> Hashable:
 
 
 class _Words:
-    """Puts one answer's content into words. Base64 tells a model nothing, so binary content is described."""
+    """Puts one answer's content into words. Base64 tells a model nothing, so a file is only mentioned."""
 
-    def __init__(self, blocks: list[Json]) -> None:
-        found = filter(None, map(_binary, blocks))
+    def __init__(self, blocks: list[Json], files: Mapping[str, File]) -> None:
+        self._files = files
+        found = filter(None, map(self._binary, blocks))
         self._copies = {encoded: words for encoded, words in found if len(encoded) >= _SHORTEST_COPY}
+
+    def _binary(self, value: Json) -> tuple[str, str] | None:
+        found = _binary(value)
+        return (found[0], mention(self._files[found[0]])) if found and found[0] in self._files else found
 
     def for_block(self, block: Json) -> str:
         match block:
@@ -121,7 +149,7 @@ class _Words:
             return text
 
     def without_binary(self, value: Json) -> Json:
-        if binary := _binary(value):
+        if binary := self._binary(value):
             encoded, description = binary
             if isinstance(value, str) or value.keys() <= _BLOCK_FIELDS:
                 return description
@@ -155,7 +183,7 @@ def _binary(value: Json) -> tuple[str, str] | None:
 
 
 def _blob(uri: str, media_type: Json, encoded: str) -> str:
-    if _TEXT_TYPE.match(str(media_type)):
+    if TEXT_TYPE.match(str(media_type)):
         with suppress(ValueError):
             text = base64.b64decode(encoded).decode()
             return f"[resource: {_as_text({'uri': uri, 'mimeType': media_type})}]\n{text}"

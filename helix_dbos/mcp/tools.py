@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING
 
 from helix_dbos.client.remote_address import checked_headers
 from helix_dbos.errors import HelixError, InvalidInputError, describe, missing_extra
+from helix_dbos.files import WithFiles
 from helix_dbos.limits import check_seconds
 from helix_dbos.mcp.line import Line
 from helix_dbos.mcp.listing import Listed, is_for_the_model, read_tool
-from helix_dbos.mcp.results import value_of
+from helix_dbos.mcp.results import result_of
 from helix_dbos.mcp.server import OUTCOME_UNKNOWN, Server, address_of, name_of
 from helix_dbos.tools import FINISH, FunctionTool, RequiresApproval, Tool, Toolset, check_name
-from helix_dbos.values.json import Json, JsonObject, clean_text
+from helix_dbos.values.json import JsonObject, clean_text
 from helix_dbos.values.shapes import Shape
 
 if TYPE_CHECKING:
@@ -298,8 +299,8 @@ class _McpTools(Toolset):
         except TimeoutError:
             raise self._server.unreachable(f"it did not answer in {seconds:g} s") from None
 
-    async def _call(self, name: str, output: Shape | None, arguments: JsonObject) -> Json:
-        return value_of(await self._send(name, arguments), name, output)
+    async def _call(self, name: str, output: Shape | None, arguments: JsonObject) -> WithFiles:
+        return result_of(await self._send(name, arguments), name, output)
 
     async def _send(self, name: str, arguments: JsonObject) -> JsonObject:
         try:

@@ -36,6 +36,7 @@ class ProviderModel:
         self._members = serving_models(model)
         self.name = full_name(self._members[0])
         self.capabilities = capabilities_of(model)
+        self.context_window = model.context_window
         self._model = guarded(model)
         self._clients = Clients([member.provider for member in self._members if member.provider], owned=owned)
         self._history = HistoryConverter()

@@ -2,13 +2,15 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_ai import messages as ai
 from pydantic_ai.usage import RequestUsage
 
+from helix_dbos.files import TEXT_TYPE
 from helix_dbos.limits import Usage
 from helix_dbos.messages import File, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from helix_dbos.models.protocol import ANSWERED_BY, ORIGINAL_ID, ModelReply
@@ -61,16 +63,35 @@ def _convert(message: Message) -> _Converted:
         case "assistant":
             return _response(message)
         case "tool":
-            return _tool_return(message.tool_result)
+            return _with_files(_tool_return(message.tool_result), message.parts[1:])
         case "user":
-            content = [
-                part.text if isinstance(part, Text) else _attachment(part)
-                for part in message.parts
-                if isinstance(part, Text | File)
-            ]
+            content = _content(message.parts)
             if len(content) == 1 and isinstance(content[0], str):
                 return ai.UserPromptPart(content[0])  # Some compatible servers take nothing but a string.
             return ai.UserPromptPart(content) if content else None
+
+
+def _content(parts: Sequence[Part]) -> list[ai.UserContent]:
+    return [
+        part.text if isinstance(part, Text) else _attachment(part)
+        for part in parts
+        if isinstance(part, Text | File)
+    ]
+
+
+def _with_files(result: ai.ToolReturnPart, parts: Sequence[Part]) -> ai.ToolReturnPart:
+    return replace(result, content=[result.content, *map(_readable, _content(parts))]) if parts else result
+
+
+def _readable(item: ai.UserContent) -> ai.UserContent:
+    """pydantic-ai knows which models take a common kind of file. Any other kind would get the request refused."""
+    if not isinstance(item, ai.BinaryContent) or item.is_image or item.is_audio or item.is_video:
+        return item
+    if TEXT_TYPE.match(item.media_type):
+        return item.data.decode(errors="replace")
+    if item.media_type in get_args(ai.DocumentMediaType):
+        return item
+    return f"[A file of the type {item.media_type} cannot be shown to you.]"
 
 
 def _attachment(file: File) -> ai.UserContent:

@@ -64,7 +64,8 @@ class FittedModel(WrapperModel):
         settings = self._settings_for(model_settings, alias)
         parameters = self._parameters_for(model_request_parameters, alias)
         history = self._history_for(messages, alias)
-        if self.wrapped.profile.get("tool_call_id_length"):  # Mistral's models take only ids of one shape.
+        # Mistral's models take only ids of one shape, and a tool's file that a model cannot take becomes a note.
+        if self.wrapped.profile.get("tool_call_id_length") or _has_returned_files(history):
             _, prepared = self.wrapped.prepare_request(settings, parameters)
             history = self.wrapped.prepare_messages(history, prepared)
         async with AsyncExitStack() as stack:
@@ -126,6 +127,11 @@ class FittedModel(WrapperModel):
                 ids = notes.get(ORIGINAL_IDS, {}) if notes.get(ANSWERED_BY) == self._name else {}
             history.append(_renamed(message, ids, alias) if ids or self._is_gemini else message)
         return history
+
+
+def _has_returned_files(history: list[ai.ModelMessage]) -> bool:
+    parts = (part for message in history for part in message.parts)
+    return any(isinstance(part, ai.ToolReturnPart) and isinstance(part.content, list) for part in parts)
 
 
 def _renamed(

@@ -71,7 +71,7 @@ ModelEvent: TypeAlias = Delta | CallDelta | Usage | ModelReply
 
 
 class Model(Protocol):
-    """A source of replies. It may also have `name: str` and `capabilities: ModelCapabilities`."""
+    """A source of replies. It may also have a `name`, `capabilities`, and a `context_window` in tokens."""
 
     def stream(self, request: ModelRequest) -> AsyncIterator[ModelEvent]:
         """Yield any deltas and then the reply. Raise `ProviderError` on failure.

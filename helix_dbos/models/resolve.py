@@ -2,8 +2,8 @@
 
 from typing import cast
 
-from helix_dbos.agent import check_model, is_pydantic_ai
 from helix_dbos.errors import HelixError, InvalidInputError, SetupError, missing_extra
+from helix_dbos.model_spec import check_model, is_pydantic_ai
 from helix_dbos.models.protocol import Model
 
 _EXTRA_OF_PROVIDER = {

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from helix_dbos.agent import Agent
+from helix_dbos.compaction import Compaction
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import ModelCapabilities
 from helix_dbos.messages import Message, ToolCall
@@ -18,10 +19,12 @@ from helix_dbos.models.resolve import resolve_model
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.tasks import in_thread, logged
 from helix_dbos.session.planners.completion import Completion, completion_for
+from helix_dbos.session.tokens import Budget
 from helix_dbos.tools import Tool, Toolset
 from helix_dbos.values import state
 from helix_dbos.values.shapes import Shape
 
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 _toolset_uses: WeakKeyDictionary[asyncio.AbstractEventLoop, list[int]] = WeakKeyDictionary()
 """A toolset's `id`, once for each open agent that has it. Its connection belongs to one event loop."""
 
@@ -62,6 +65,7 @@ class LoadedAgent:
     """An agent that is defined in this process. Await `prepare` before using `model`, `completion` or `toolbox`."""
 
     model: Model
+    summariser: Model
     completion: Completion | None
 
     def __init__(self, agent: Agent[Any, Any], builtin: Sequence[Tool]) -> None:
@@ -81,11 +85,31 @@ class LoadedAgent:
         async with self._preparing:
             if spec is self._spec:
                 return
-            model = await in_thread(resolve_model, spec) if isinstance(spec, str) else resolve_model(spec)
-            self._adapters += [model] if model is not spec else []
+            model, compaction = await self._resolved(spec), self.definition.compaction
+            self.summariser = (
+                await self._resolved(compaction.model) if compaction and compaction.model else model
+            )
             declared = self.definition.capabilities or getattr(model, "capabilities", None)
             self.completion = completion_for(self.definition, declared or ModelCapabilities())
             self.model, self._spec = model, spec
+
+    async def _resolved(self, spec: object) -> Model:
+        model = await in_thread(resolve_model, spec) if isinstance(spec, str) else resolve_model(spec)
+        self._adapters += [model] if model is not spec else []
+        return model
+
+    @property
+    def budget(self) -> Budget:
+        """The sizes that compaction keeps to."""
+        window, other = (getattr(model, "context_window", None) for model in (self.model, self.summariser))
+        return Budget.of(self.definition.compaction or Compaction(), window, other)
+
+    @property
+    def summariser_settings(self) -> Mapping[str, Any]:
+        """A transcript is sent only once, so a provider is not asked to cache it."""
+        own = self.definition.model_settings if self.summariser is self.model else {}
+        settings = {name: value for name, value in own.items() if name not in _ONLY_WITH_TOOLS}
+        return settings | ({"cache": False} if self.summariser in self._adapters else {})
 
     async def toolbox(self, calls: Sequence[ToolCall] = ()) -> Toolbox:
         """All the tools, or enough for these open calls, which a toolset that they do not need must not hold up."""

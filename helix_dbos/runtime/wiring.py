@@ -27,6 +27,7 @@ from helix_dbos.runtime.engine import host
 from helix_dbos.runtime.engine.queues import Queues
 from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.features import (
+    attachments,
     authors,
     counting,
     hooks,
@@ -36,6 +37,9 @@ from helix_dbos.runtime.features import (
     trimming,
     usage_limits,
 )
+from helix_dbos.runtime.features.compaction import compacting, large_results
+from helix_dbos.runtime.features.compaction.on_demand import OnDemand
+from helix_dbos.runtime.features.compaction.reading import ReadResultExecutor, result_tools
 from helix_dbos.runtime.features.companions import notices
 from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
 from helix_dbos.runtime.features.on_result import ResultDelivery
@@ -47,6 +51,7 @@ from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -74,9 +79,12 @@ def features(service: Service, remote_stops: RemoteStops, results: ResultDeliver
         steering.plug_in,
         usage_limits.plug_in,
         toolset_instructions.plug_in,
+        compacting.plug_in,
         authors.plug_in,
         trimming.plug_in,
         result_size.plug_in,
+        attachments.plug_in,
+        large_results.plug_in,
         counting.plug_in,
         remote_stops.plug_in,
         results.plug_in,
@@ -93,6 +101,7 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
         FinishExecutor(),
         SubAgentExecutor(service, remote_stops),
         CompanionExecutor(service),
+        ReadResultExecutor(),
     ]
 
 
@@ -112,6 +121,7 @@ class Runtime:
 
     loop: asyncio.AbstractEventLoop
     service: Service
+    compaction: OnDemand
     retention: Retention
     health: HealthCheck
 
@@ -132,7 +142,10 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(result_pool.close)
         identity = await ownership.store_identity(db)
         workflows = Workflows(settings, identity.name)
-        agents = {name: LoadedAgent(agent, companion_tools(agent)) for name, agent in catalog.agents.items()}
+        agents = {
+            name: LoadedAgent(agent, [*companion_tools(agent), *result_tools(agent)])
+            for name, agent in catalog.agents.items()
+        }
         for agent in agents.values():
             await stack.enter_async_context(agent.in_use())
 
@@ -209,7 +222,14 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
                 background=background,
             ).join(stack)
         health = HealthCheck(db, background, worker, heartbeat)
-        yield Runtime(loop=asyncio.get_running_loop(), service=service, retention=retention, health=health)
+        compaction = OnDemand(db, service.entries.committer, agents, settings.trace_content)
+        yield Runtime(
+            loop=asyncio.get_running_loop(),
+            service=service,
+            compaction=compaction,
+            retention=retention,
+            health=health,
+        )
 
 
 async def _open_pool(stack: AsyncExitStack, settings: Settings, size: int) -> Database:
@@ -250,5 +270,6 @@ def _service(
         sessions=Sessions(db, committer, stops, workflows, recent, background),
         reads=reads,
         lists=Lists(db),
+        files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
     )

@@ -14,7 +14,7 @@ from helix_dbos.mail import OnBusy
 from helix_dbos.results import OnPending
 from helix_dbos.runtime.catalog import Catalog
 from helix_dbos.runtime.service import Service
-from helix_dbos.server import chat, mail
+from helix_dbos.server import chat, files, mail
 from helix_dbos.server.gate import Gate
 from helix_dbos.server.openapi import Description
 from helix_dbos.server.routes import ROUTES
@@ -67,7 +67,7 @@ def build_app(
         max_metadata_bytes=max_metadata_bytes,
         heartbeat=heartbeat,
     )
-    table = [*ROUTES, *mail.ROUTES, *chat.ROUTES]
+    table = [*ROUTES, *mail.ROUTES, *files.ROUTES, *chat.ROUTES]
     # A bare router, unlike a Starlette app, leaves the host's own app as `request.app` for `authenticate`.
     return Router(
         [*served(gate, table), Route("/openapi.json", Description(table), name="openapi")],

@@ -8,7 +8,7 @@ from helix_dbos.errors import InvalidInputError, ResultTimeoutError, RunStartRej
 from helix_dbos.results import SessionInfo
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_metadata, read_input
-from helix_dbos.server.requests import MessagesRequest, SendRequest, SentRequest, WithdrawRequest
+from helix_dbos.server.requests import PageRequest, SendRequest, SentRequest, WithdrawRequest
 from helix_dbos.server.routing import Route
 from helix_dbos.session.ids import digest
 from helix_dbos.session.mail import Mail
@@ -68,7 +68,7 @@ async def sent(caller: Caller, request: SentRequest) -> SentBody:
     return SentBody(session_id=request.session_id, message_id=request.message_id, run_id=run_id)
 
 
-async def mailbox(caller: Caller, request: MessagesRequest) -> MailboxBody:
+async def mailbox(caller: Caller, request: PageRequest) -> MailboxBody:
     """A page of the messages and timers that wait to join the history, in the order sent."""
     await caller.admit_to_mailbox()
     page = await caller.service.lists.mailbox(request.session_id, cursor=request.cursor, limit=request.limit)

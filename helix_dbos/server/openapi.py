@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
-from helix_dbos.server.responses import EventStream, NoContent, json_response
+from helix_dbos.server.responses import Download, EventStream, NoContent, json_response
 from helix_dbos.server.routing import Route, wrong_method
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.failures import ErrorBody
@@ -142,6 +142,8 @@ def _answers(route: Route, schemas: _Schemas) -> JsonObject:
     for kind in get_args(returned) if isinstance(returned, UnionType) else [returned]:
         if kind is NoContent:
             answers["204"] = {"description": "There is nothing to send."}
+        elif kind is Download:
+            answers["200"] = {"description": "The bytes, under their own media type.", "content": {"*/*": {}}}
         elif kind is EventStream:
             answers["200"] = {"description": "Done.", "content": {EventStream.media_type: {}}}
         else:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     WithJsonSchema,
     WrapValidator,
@@ -141,3 +142,8 @@ CountText: TypeAlias = Annotated[
 ]
 TimeText: TypeAlias = Annotated[datetime, checked_by(_check_time_text)]
 FlagText: TypeAlias = Annotated[bool, checked_by(_check_flag_text)]
+FileForm: TypeAlias = Annotated[
+    Literal["inline", "link"],
+    refused_as(f"{FIELD} must be 'inline' or 'link'."),
+    Field(description="Whether files and large results come whole, or as links to /file."),
+]

@@ -13,6 +13,7 @@ from helix_dbos.server.inputs import Input
 from helix_dbos.server.parsing import (
     HEADER,
     CountText,
+    FileForm,
     FlagText,
     Id,
     Object,
@@ -131,7 +132,7 @@ class StopRequest(SessionRequest):
     reason: str | None = None
 
 
-class SnapshotRequest(SessionRequest):
+class _FullRequest(SessionRequest):
     full: FlagText = Field(default=False, description="Include the optional keys.")
 
 
@@ -141,13 +142,26 @@ class _RunRequest(SessionRequest):
     )
 
 
-class StatusRequest(SnapshotRequest, _RunRequest):
+class StatusRequest(_FullRequest, _RunRequest):
     pass
 
 
-class MessagesRequest(SessionRequest):
+class SnapshotRequest(_FullRequest):
+    files: FileForm = "inline"
+
+
+class PageRequest(SessionRequest):
     cursor: str | None = Field(default=None, description="The nextCursor of the page before.")
     limit: CountText = Field(default=100, json_schema_extra={"minimum": 1, "maximum": MAX_PAGE})
+
+
+class MessagesRequest(PageRequest):
+    files: FileForm = "inline"
+
+
+class FileRequest(SessionRequest):
+    name: Id | None = Field(default=None, description="A file that a tool has put.")
+    digest: Id | None = Field(default=None, description="In place of name: as in a link from files=link.")
 
 
 class StreamRequest(_RunRequest):

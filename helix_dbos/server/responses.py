@@ -1,18 +1,21 @@
-"""The kinds of answer: JSON, a failure, nothing, and a stream of events."""
+"""The kinds of answer: JSON, a failure, nothing, a file, and a stream of events."""
 
 import asyncio
 import logging
 import math
+import re
 import signal
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from helix_dbos.errors import HelixError
+from helix_dbos.messages import File
 from helix_dbos.values.json import Json, dumps
 from helix_dbos.wire.failures import RequestRefused, failure_of
 from helix_dbos.wire.sse import HEARTBEAT
@@ -20,6 +23,7 @@ from helix_dbos.wire.sse import HEARTBEAT
 log = logging.getLogger("helix_dbos.server")
 
 _SHUTDOWN_CHECK_SECONDS = 0.5
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.+-]+)*", re.ASCII)
 # nginx buffers unless it is told not to, and other proxies and compressors heed no-transform.
 _UNBUFFERED = {"Cache-Control": "no-cache, no-store, no-transform", "X-Accel-Buffering": "no"}
 
@@ -51,6 +55,26 @@ class NoContent(Response):
 
     def __init__(self) -> None:
         super().__init__(status_code=204, headers={"Cache-Control": "no-store"})
+
+
+class Download(Response):
+    """A file that a browser saves and never runs, whatever its type says."""
+
+    def __init__(self, file: File) -> None:
+        name = quote(file.filename or "file", safe="")
+        super().__init__(
+            file.data,
+            headers={
+                "Content-Type": file.media_type
+                if _MEDIA_TYPE.fullmatch(file.media_type)
+                else "application/octet-stream",
+                "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
+                "Content-Security-Policy": "default-src 'none'; sandbox",
+                "Cross-Origin-Resource-Policy": "same-site",
+                "X-Content-Type-Options": "nosniff",
+                "Cache-Control": "no-store",
+            },
+        )
 
 
 class EventStream(Response):

@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from helix_dbos.errors import InvalidInputError, StreamDropError
 from helix_dbos.runtime.service.committer import Started
+from helix_dbos.server.files import with_links
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_metadata, read_input
 from helix_dbos.server.requests import (
@@ -121,14 +123,23 @@ async def status(caller: Caller, request: StatusRequest) -> StatusBody:
 async def snapshot(caller: Caller, request: SnapshotRequest) -> SnapshotBody:
     """The session at one instant."""
     await caller.admit("read")
-    return SnapshotBody.of(await caller.service.reads.snapshot(request.session_id), full=request.full)
+    if request.files == "inline":
+        return SnapshotBody.of(await caller.service.reads.snapshot(request.session_id), full=request.full)
+    stored = await caller.service.reads.stored_snapshot(request.session_id)
+    linked = replace(
+        stored, messages=with_links(caller, stored.messages), staged=with_links(caller, stored.staged)
+    )
+    return SnapshotBody.of(linked, full=request.full)
 
 
 async def messages(caller: Caller, request: MessagesRequest) -> MessagePageBody:
     """A page of the history, oldest first."""
     await caller.admit("read")
-    page = await caller.service.lists.messages(request.session_id, cursor=request.cursor, limit=request.limit)
-    return MessagePageBody.of(page)
+    lists, cursor, limit = caller.service.lists, request.cursor, request.limit
+    if request.files == "inline":
+        return MessagePageBody.of(await lists.messages(request.session_id, cursor=cursor, limit=limit))
+    page = await lists.stored_messages(request.session_id, cursor=cursor, limit=limit)
+    return MessagePageBody.of(replace(page, items=with_links(caller, page)))
 
 
 async def sse(caller: Caller, request: StreamRequest) -> EventStream:

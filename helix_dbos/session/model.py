@@ -12,6 +12,7 @@ from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, ToolCall
 from helix_dbos.results import RUNNING, PendingCall, PendingKind, Status
 from helix_dbos.session import formats
+from helix_dbos.session.compacted import NOT_COMPACTED, Compacted
 from helix_dbos.session.ids import child_id
 from helix_dbos.session.window import Window
 from helix_dbos.values.json import JsonObject, dumps
@@ -218,6 +219,8 @@ class Session:
     """The open step's questions, answered or not."""
     asked: set[str] = field(default_factory=set)
     """The id of every call that was ever put to someone. No rewind frees one, since its answer may still come."""
+    compacted: Compacted | None = NOT_COMPACTED
+    """`None` if the session has been compacted, and that has yet to be read."""
     mail_due: bool = False
     """Whether mail may be due, as of the last load or commit."""
     size: int = 0

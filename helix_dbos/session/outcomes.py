@@ -5,7 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, StateSizeExceededError, describe, printable
-from helix_dbos.messages import APPROVAL, CLIENT_TOOL, SYNTHETIC, TOOL_FAILED, Message, ToolCall, ToolResult
+from helix_dbos.messages import (
+    APPROVAL,
+    CLIENT_TOOL,
+    SYNTHETIC,
+    TOOL_FAILED,
+    File,
+    Message,
+    ToolCall,
+    ToolResult,
+)
 from helix_dbos.session.effects.base import LooseEffect
 from helix_dbos.session.model import Question, Wait
 from helix_dbos.session.sizes import excess, name_keys
@@ -53,10 +62,15 @@ def _decision(answer: Answer) -> JsonObject:
 
 
 def succeeded(
-    call: ToolCall, result: Json, writes: Patch | None = None, metadata: JsonObject | None = None
+    call: ToolCall,
+    result: Json,
+    writes: Patch | None = None,
+    metadata: JsonObject | None = None,
+    *,
+    files: Sequence[File] = (),
 ) -> Outcome:
     return Outcome(
-        Message("tool", (ToolResult(call.tool_call_id, call.tool_name, result),), metadata or {}),
+        Message("tool", (ToolResult(call.tool_call_id, call.tool_name, result), *files), metadata or {}),
         writes or [],
     )
 

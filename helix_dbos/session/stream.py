@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from helix_dbos.limits import Usage
-from helix_dbos.messages import SYNTHETIC, Message, ToolCall, is_from_client
+from helix_dbos.messages import LARGE_RESULT, SYNTHETIC, Message, ToolCall, is_from_client
 from helix_dbos.results import finish_reason_of
 from helix_dbos.session.model import Progress, Question, Session
 from helix_dbos.values.json import Json, JsonObject, dumps
@@ -14,7 +14,7 @@ from helix_dbos.values.patches import Patch
 REQUESTS = {"approval": "tool_approval_request", "client": "client_tool_request", "signal": "signal_request"}
 """The type of the chunk that announces each kind of question."""
 _DELTAS = ("text_delta", "thinking")
-_COUNTED = ("reply_committed", "rewound", "subagent_end")
+_COUNTED = ("reply_committed", "rewound", "subagent_end", "compacted")
 
 
 @dataclass(slots=True)  # Not frozen: there is one for each token, and that would double its cost.
@@ -67,6 +67,8 @@ def tool_end(step: int, message: Message) -> NewChunk:
     told = {"error": part.result["error"]} if part.failed else {"result": part.result}
     if SYNTHETIC in message.metadata:
         told["reason"] = message.metadata[SYNTHETIC]["kind"]
+    if LARGE_RESULT in message.metadata:
+        told["truncated"] = True
     if part.failed and is_from_client(message):
         told["fromClient"] = True
     named = {"toolCallId": part.tool_call_id, "toolName": part.tool_name}
@@ -92,6 +94,10 @@ def custom(step: int, call_id: str, name: str, data: Json) -> NewChunk:
 def message_added(step: int, message: Message) -> NewChunk:
     told = {"messageId": message.id, "role": message.role, "text": message.text}
     return _chunk("message_added", step, **told, **({"author": message.author} if message.author else {}))
+
+
+def compacted(step: int, summarised: int, cleared: int, usage: Usage) -> NewChunk:
+    return _chunk("compacted", step, summarised=summarised, cleared=cleared, usage=usage.to_json())
 
 
 def step_committed(step: int) -> NewChunk:

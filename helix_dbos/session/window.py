@@ -53,6 +53,8 @@ class Window:
         self.call_ids: set[str] = set()
         self.had_authors = False
         """Whether any message in the window, or since cut from it, has an author."""
+        self.had_files = False
+        """Likewise, whether any has a file."""
         self._session_id = session_id
         for message in messages:
             self.append(message)
@@ -74,14 +76,32 @@ class Window:
     def append(self, message: Message) -> None:
         self.facts |= dict.fromkeys(facts_of(self._session_id, message), self.end)
         self.call_ids.update(call.tool_call_id for call in message.calls)
-        self.had_authors |= AUTHOR in message.metadata
+        self.note(message)
         self.messages.append(message)
+
+    def note(self, message: Message) -> None:
+        """Take account of a message that a request may have, even if it is from before the window."""
+        self.had_authors |= AUTHOR in message.metadata
+        self.had_files |= bool(message.files)
 
     def truncate(self, count: int) -> None:
         """Keep the history's first `count` messages."""
         self.base = min(self.base, count)
         del self.messages[count - self.base :]
-        self.facts = {fact: position for fact, position in self.facts.items() if position < count}
+        self._forget_outside()
+
+    def advance(self, base: int) -> list[Message]:
+        """Let go of the messages before `base`, and return them."""
+        dropped = self.messages[: base - self.base]
+        del self.messages[: len(dropped)]
+        self.base = base
+        self._forget_outside()
+        return dropped
+
+    def _forget_outside(self) -> None:
+        self.facts = {
+            fact: position for fact, position in self.facts.items() if self.base <= position < self.end
+        }
         self.call_ids = {fact.name for fact in self.facts if fact.kind == "call"}
 
     def latest_reply(self, added: Sequence[Message] = ()) -> int | None:

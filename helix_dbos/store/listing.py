@@ -1,16 +1,19 @@
 """Paged lists. A cursor is the key of the last item, so a page costs the same however deep it is."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from helix_dbos.errors import InvalidInputError, no_session
+from helix_dbos.files import FileInfo
 from helix_dbos.limits import check_count
 from helix_dbos.mail import WaitingMessage
 from helix_dbos.messages import Message
-from helix_dbos.results import MAX_PAGE, Checkpoint, OwedResult, Page, PendingCall, RunInfo, SessionInfo
+from helix_dbos.paging import Page
+from helix_dbos.results import MAX_PAGE, Checkpoint, OwedResult, PendingCall, RunInfo, SessionInfo
 from helix_dbos.session.codec import from_jsonb, message_from, moment, to_jsonb
+from helix_dbos.session.contents import stored_apart
 from helix_dbos.session.formats import check_row_format, decoding, usage_from
 from helix_dbos.session.ids import result_key
 from helix_dbos.store import rows
@@ -21,7 +24,8 @@ from helix_dbos.values.json import JsonObject, loads
 Item = TypeVar("Item")
 
 SQL = load_queries("listing")
-_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "parked", "metadata", "context")
+MAX_PAGE_BYTES = 16_000_000
+_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "parked", "runs", "metadata", "context")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +62,9 @@ async def _page(
 
 
 async def _page_of_session(
-    db: Database, name: str, session_id: str, paging: Paging, decode: Callable[[Row], Item]
+    db: Database, name: str, session_id: str, paging: Paging, decode: Callable[[Row], Item], **filters: object
 ) -> Page[Item]:
-    page = await _page(db, name, {"id": session_id}, paging, decode)
+    page = await _page(db, name, {"id": session_id, **filters}, paging, decode)
     if not page.items:
         await session_info(db, session_id, brief=True)  # An unknown session is an error, not an empty list.
     return page
@@ -104,13 +108,35 @@ async def pending(db: Database, filters: JsonObject, paging: Paging) -> Page[Pen
     return await _page(db, "pending", filters, paging, decode)
 
 
-async def messages(db: Database, session_id: str, paging: Paging) -> Page[Message]:
-    """A session's history, oldest first."""
+async def messages(
+    db: Database, session_id: str, paging: Paging, *, with_bytes: bool = True
+) -> Page[Message]:
+    """A session's history as it is stored, oldest first.
 
-    def decode(row: Row) -> Message:
-        return rows.stored_message(session_id, loads(row.message))
+    The page also ends at a size. With `with_bytes`, that counts what is stored apart from the messages.
+    """
+    named = {"id": session_id, "cursor": paging.cursor, "limit": paging.limit + 1, "bytes": MAX_PAGE_BYTES}
+    if not (found := await query(db, "read the list", SQL["messages"], **named)):
+        await session_info(db, session_id, brief=True)
+    items: list[Message] = []
+    size = 0
+    for row in found[: paging.limit]:
+        if row.message is None or size >= MAX_PAGE_BYTES:
+            break
+        with decoding("A listed row"):
+            items.append(rows.stored_message(session_id, loads(row.message)))
+        size += len(row.message) + sum(file.size for file in stored_apart(items[-1]) if with_bytes)
+    return Page(items, str(found[len(items) - 1].page_key) if len(found) > len(items) else None)
 
-    return await _page_of_session(db, "messages", session_id, paging, decode)
+
+async def files(db: Database, session_id: str, paging: Paging) -> Page[FileInfo]:
+    """The files that a session's tools have put, in the order of their last writes."""
+
+    def decode(row: Row) -> FileInfo:
+        check_row_format(row.format)
+        return FileInfo(name=row.name, size=row.size, media_type=row.media_type)
+
+    return await _page_of_session(db, "files", session_id, paging, decode)
 
 
 async def mailbox(db: Database, session_id: str, paging: Paging) -> Page[WaitingMessage]:
@@ -171,8 +197,8 @@ async def checkpoints(db: Database, session_id: str, paging: Paging) -> Page[Che
     return await _page_of_session(db, "checkpoints", session_id, paging, decode)
 
 
-async def runs(db: Database, session_id: str, paging: Paging) -> Page[RunInfo]:
-    """A session's runs, oldest first."""
+async def runs(db: Database, session_id: str, paging: Paging, among: Sequence[str] = ()) -> Page[RunInfo]:
+    """A session's runs, or those `among` some ids, oldest first."""
 
     def decode(row: Row) -> RunInfo:
         check_row_format(row.format)
@@ -192,4 +218,4 @@ async def runs(db: Database, session_id: str, paging: Paging) -> Page[RunInfo]:
             error=error,
         )
 
-    return await _page_of_session(db, "runs", session_id, paging, decode)
+    return await _page_of_session(db, "runs", session_id, paging, decode, runs=list(among))

@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 from helix_dbos.errors import CorruptRowError, HelixError, HistoryIncompleteError, no_session
 from helix_dbos.messages import Message
 from helix_dbos.session.checkpoints import StoredCheckpoint, fold_changes
-from helix_dbos.session.codec import from_jsonb
+from helix_dbos.session.codec import from_jsonb, message_from
+from helix_dbos.session.compacted import NOT_COMPACTED, Compacted
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.formats import (
     NewerSessionError,
@@ -29,11 +30,10 @@ from helix_dbos.values.json import Json, JsonObject, loads
 
 SQL = load_queries("loading")
 
-Extent: TypeAlias = Literal["all", "turn", "none"]
-"""How much of a history to load: all of it, its current turn, or none."""
+Extent: TypeAlias = Literal["all", "tail", "turn", "none"]
+"""How much of a history to load: all of it, what no summary stands for, its current turn, or none."""
 
-FOR_A_RUN: Extent = "all"
-"""What a run loads. Only the model's request needs more than the current turn."""
+FOR_A_RUN: Extent = "tail"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +65,15 @@ async def load(
     *,
     idempotency_key: str | None = None,
     metadata: bool = False,
+    since: str | None = None,
 ) -> Loaded | None:
     """Read a session, or return `None` if there is none. A window with a gap or a bad row is refused.
 
     Its `metadata` is read only if asked for: a run has no use for it, and it may be large.
+    A window of a `turn` goes back to the user's message `since`, if there is such a message.
     """
     named = {"id": session_id, "window": window, "idempotency_key": idempotency_key, "metadata": metadata}
-    if not (found := await query(db, "read the session", SQL["session"], **named)):
+    if not (found := await query(db, "read the session", SQL["session"], **named, since=since)):
         return None
     [row] = found
     check_session_format(session_id, row.format)
@@ -141,6 +143,7 @@ def _session(session_id: str, row: Row, details: JsonObject) -> Session:
     session.inherited_writes = any(staged.writes for staged in session.staged.values())
     session.questions = {asked["call_id"]: rows.question(asked) for asked in details["questions"] or ()}
     session.mail_due = row.mail_due
+    session.compacted = None if row.compacted else NOT_COMPACTED
     session.asked = set(details["asked"] or ())
     session.state = fold_changes(from_jsonb(row.state), row.changes.split("\n") if row.changes else [])
     session.state_lag = len(row.changes or "")
@@ -185,6 +188,37 @@ async def find_facts(db: Queryable, session: Session, kind: FactKind, names: Col
         named = {"key": session.key, "kind": kind, "names": others, "before": history.base}
         found.update(row.name for row in await query(db, "read the index", SQL["facts"], **named))
     return found
+
+
+async def may_have_turn(db: Queryable, session_id: str, message_ids: Collection[str]) -> bool:
+    """Whether a user's message in the history has one of these ids. If the index is behind, any may."""
+    found = await query(db, "read the index", SQL["may_have_turn"], id=session_id, names=list(message_ids))
+    return any(row.found for row in found)
+
+
+async def find_result(db: Queryable, session: Session, call_id: str) -> Message | None:
+    """The tool message that answers a call, wherever in the history it is."""
+    found = await query(db, "read the result", SQL["results_after_call"], key=session.key, call_id=call_id)
+    results = (rows.stored_message(session.id, loads(row.message)) for row in found)
+    return next((result for result in results if result.tool_result.tool_call_id == call_id), None)
+
+
+async def latest_compaction(db: Queryable, key: int) -> Compacted:
+    if not (found := await query(db, "read the summary", SQL["compaction"], key=key)):
+        return NOT_COMPACTED
+    [row] = found
+    with decoding("The summary"):
+        check_row_format(row.format)
+        body = loads(row.body)
+        return Compacted(
+            base=row.base,
+            cleared=row.cleared,
+            start=row.start,
+            made_at=row.made_at,
+            summary=body["summary"],
+            kept=tuple(message_from(message, "user") for message in body["kept"]),
+            replies=body["replies"],
+        )
 
 
 async def live_checkpoints(db: Queryable, key: int, version: int) -> list[StoredCheckpoint]:

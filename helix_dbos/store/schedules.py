@@ -5,7 +5,8 @@ from datetime import datetime
 
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import part_from_json, part_to_json
-from helix_dbos.results import Page, Schedule
+from helix_dbos.paging import Page
+from helix_dbos.results import Schedule
 from helix_dbos.session.codec import moment
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.formats import ROW_FORMAT, check_row_format, decoding

@@ -8,7 +8,8 @@ from helix_dbos.limits import StoreLimits
 from helix_dbos.session.codec import message_body
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.base import Effect, Encoding, LooseEffect
-from helix_dbos.session.effects.history import RebuildIndex
+from helix_dbos.session.effects.files import KeepContents
+from helix_dbos.session.effects.history import AppendMessages, RebuildIndex
 from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.effects.state import SaveState
 from helix_dbos.session.formats import SESSION_FORMAT
@@ -71,10 +72,12 @@ def encode_commit(
 
 
 def _upkeep(session: Session, commit: Commit, encoding: Encoding) -> list[Effect]:
-    """The effects that no planner asks for: bringing the index, and the state's row, up to date."""
+    """The effects that no planner asks for: keeping attachments, and updating the index and the state's row."""
     effects: list[Effect] = []
     if not session.history.indexed and session.history.base == 0:
         effects.append(RebuildIndex())
+    if (appended := commit.find(AppendMessages)) and (contents := appended.contents):
+        effects.append(KeepContents(contents))
     behind = not session.key or (encoding.needs_exact_state and session.state_lag > 0)
     if behind and commit.find(SaveState) is None:
         effects.append(SaveState(session.state, []))

@@ -3,12 +3,13 @@
 A status, a role or a kind is not checked when it is read, since a newer server may know more of them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import PlainSerializer, SkipValidation
 
 from helix_dbos.errors import ErrorDetail
+from helix_dbos.files import FileInfo
 from helix_dbos.limits import Usage
 from helix_dbos.mail import MailMode, WaitingMessage
 from helix_dbos.messages import (
@@ -22,10 +23,10 @@ from helix_dbos.messages import (
     part_from_json,
     part_to_json,
 )
+from helix_dbos.paging import Page
 from helix_dbos.results import (
     AnswerStatus,
     FinishReason,
-    Page,
     PendingCall,
     PendingKind,
     RunResult,
@@ -128,6 +129,28 @@ class MessagePageBody(Body):
 
     def read(self) -> Page[Message]:
         return Page([item.read() for item in self.items], self.next_cursor)
+
+
+class FileInfoBody(Body):
+    """A file that a tool has put. Its size is in bytes."""
+
+    name: str
+    size: Count
+    media_type: str
+
+
+class FilePageBody(Body):
+    """Some of a session's files. `nextCursor` is null on the last page."""
+
+    items: list[FileInfoBody]
+    next_cursor: str | None
+
+    @classmethod
+    def of(cls, page: Page[FileInfo]) -> Self:
+        return cls(items=[FileInfoBody(**asdict(file)) for file in page], next_cursor=page.next_cursor)
+
+    def read(self) -> Page[FileInfo]:
+        return Page([FileInfo(**dict(item)) for item in self.items], self.next_cursor)
 
 
 class SentBody(SessionBody):

@@ -36,9 +36,9 @@ async def test_an_agent_works_on_a_folder_through_the_official_filesystem_server
         )
         assert text.tool_result.result == {"content": "Café at three"}
         assert "[FILE] photo.png" in listed.tool_result.result["content"]
-        assert image.tool_result.result == {"content": ["[image left out: image/png, 700,000 bytes]"]}
-        [told] = document.tool_result.result["content"]
-        assert told.endswith("report.pdf left out: application/octet-stream, 1,000 bytes]")
+        assert image.tool_result.result == {"content": ["[file: image/png]"]}
+        assert [file.data for file in image.files] == [photo.read_bytes()]
+        assert [file.data for file in document.files] == [report.read_bytes()]
         assert "ENOENT" in error_of(absent)[1]
 
         moved = tmp_path / "kept.txt"

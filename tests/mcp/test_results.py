@@ -3,20 +3,24 @@ import json
 
 import pytest
 
-from helix_dbos import HelixError
-from helix_dbos.mcp.results import value_of
+from helix_dbos import File, HelixError
+from helix_dbos.mcp.results import result_of
 from helix_dbos.values.shapes import Shape
 from tests.mcp.servers import entry
 from tests.support.scripts import error_of, obedient, rows_of
 
 DATA = base64.b64encode(bytes(range(250)) * 4).decode()
 IMAGE = {"type": "image", "data": DATA, "mimeType": "image/png"}
-TOLD = "[image left out: image/png, 1,000 bytes]"
+TOLD, LEFT_OUT = "[file: image/png]", "[image left out: image/png, 1,000 bytes]"
 COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
 
 
 def answer(*blocks, **fields):
     return {"content": [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks], **fields}
+
+
+def value_of(*given):
+    return result_of(*given).value
 
 
 def blob(media_type, data=DATA):
@@ -55,22 +59,22 @@ def test_text_and_structured_content_that_differ_are_both_kept():
         (answer(IMAGE), TOLD),
         (
             answer({**IMAGE, "type": "audio", "mimeType": "audio/wav"}),
-            "[audio left out: audio/wav, 1,000 bytes]",
+            "[file: audio/wav]",
         ),
         (answer({"type": "image", "data": DATA}), "[data left out: unknown type, 1,000 bytes]"),
         (
             answer({**IMAGE, "type": "video", "mimeType": "video/mp4"}),
             "[data left out: video/mp4, 1,000 bytes]",
         ),
-        (answer(blob("application/pdf")), "[resource file:///a left out: application/pdf, 1,000 bytes]"),
+        (answer(blob("application/pdf")), "[file: file:///a, application/pdf]"),
         (answer(blob("text/plain")), "[resource file:///a left out: text/plain, 1,000 bytes]"),
         (answer(f"data:image/png;base64,{DATA}"), "[data left out: image/png, 1,000 bytes]"),
         (answer(IMAGE, structuredContent={"content": [IMAGE]}), {"content": [TOLD]}),
         (answer(IMAGE, json.dumps({"png": DATA}), structuredContent={"png": DATA}), {"png": TOLD}),
-        (answer(structuredContent={**IMAGE, "page": 2}), {**IMAGE, "data": TOLD, "page": 2}),
+        (answer(structuredContent={**IMAGE, "page": 2}), {**IMAGE, "data": LEFT_OUT, "page": 2}),
     ],
 )
-def test_binary_content_is_told_by_type_and_size_and_never_as_base64(sent, expected):
+def test_binary_content_is_named_and_never_given_as_base64(sent, expected):
     assert value_of(sent, "t", None) == expected
 
 
@@ -141,3 +145,11 @@ async def test_a_call_that_ran_is_never_reported_as_one_that_did_not(app, odd, m
     assert (bare, novel) == ({"no": "content"}, 'A chart:\n{"type":"chart","bars":[1]}')
     assert "may have run" in error_of(unreadable)[1]
     assert 'Bad date. {"field":"due"}' in error_of(refused)[1]
+
+
+def test_images_and_documents_become_files_unless_they_are_not_base64():
+    sent = answer(IMAGE, blob("application/pdf", "UERG"), blob("text/plain", "SGk="), IMAGE | {"data": "a"})
+    assert result_of(sent, "t", None).files == [
+        File(media_type="image/png", data=base64.b64decode(DATA)),
+        File(media_type="application/pdf", data=b"PDF", filename="file:///a"),
+    ]

@@ -56,7 +56,7 @@ async def test_a_stdio_servers_tools_are_ordinary_tools(app, shop):
         )
         assert stock.tool_result.result == {"item": "a\x00b", "left": 3, "shop": "north"}
         assert twin.tool_result.result == "twin"
-        assert photo.tool_result.result == "A photo:\n[image left out: image/png, 10 bytes]"
+        assert photo.tool_result.result == "A photo:\n[file: image/png]" and len(photo.files[0].data) == 10
         assert "out of stock" in error_of(refused)[1]
         assert "too large to record" in error_of(bulk)[1]
         assert "was not run" in error_of(bad)[1]

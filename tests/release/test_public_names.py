@@ -14,7 +14,8 @@ PUBLIC = {
     "helix_dbos": """
         Access Agent AgentAlreadyRunningError AnswerResult Approval BlockingHelix BlockingRun BlockingSent
         CallContext Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
-        CompletionUnsupportedError CorruptRowError File Health Helix HelixError HistoryIncompleteError Hooks
+        Compaction CompletionUnsupportedError CorruptRowError File FileInfo
+        Health Helix HelixError HistoryIncompleteError Hooks
         InvalidInputError MailboxFullError Message ModelCapabilities NotFoundError OwedResult
         POSTGRES_MAX_JSONB_BYTES Page PendingCall Principal ProviderError QueueLimits RemoteAgentFailedError
         RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError Run RunContext RunInfo RunResult
@@ -32,13 +33,14 @@ PUBLIC = {
         MessageStored StateChange
     """,
     "helix_dbos.chunks": """
-        Chunk ClientToolRequest Custom MessageAdded ReplyCommitted Rewound RunEnded SignalRequest StatePatch
+        Chunk ClientToolRequest Compacted Custom MessageAdded ReplyCommitted Rewound RunEnded SignalRequest StatePatch
         StepCommitted SubagentEnd SubagentStart TextDelta Thinking ToolApprovalRequest ToolEnd ToolStart
         UnknownChunk
     """,
 }
 VERBS = """
-    abort append approve asgi blocking checkpoints delete deny fork health inspector interrupt mailbox messages
+    abort append approve asgi blocking checkpoints compact delete deny
+    file files fork health inspector interrupt mailbox messages
     owed_results pending redeliver result resume retry run runs schedule schedules send session sessions signal
     snapshot start stream submit_tool_result unschedule withdraw
 """

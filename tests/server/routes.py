@@ -36,7 +36,8 @@ WITHDRAW = Route("POST", "/withdraw", "resume", "hello", {"key": "follow-up"})
 ENTRIES = [START, RESUME, RETRY]
 STOPS = [Route("POST", path, "stop", "refund") for path in ("/interrupt", "/abort")]
 READS = [
-    Route("GET", path, "read", "hello") for path in ("/status", "/snapshot", "/messages", "/sse", "/mailbox")
+    Route("GET", path, "read", "hello")
+    for path in ("/status", "/snapshot", "/messages", "/sse", "/mailbox", "/files")
 ]
 POSTS = [*ENTRIES, SUBMIT, SEND, WITHDRAW, *STOPS]
 ROUTES = [*POSTS, *READS]

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from helix_dbos.context import ToolContext
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.files import WithFiles
 from helix_dbos.messages import OUTPUT
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor
 from helix_dbos.runtime.calls.open_call import OpenCall
+from helix_dbos.runtime.calls.own_files import OwnFiles
 from helix_dbos.runtime.calls.own_mail import OwnMail
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.run.user_code import context_of
@@ -48,7 +50,7 @@ async def invoke(
 ) -> Outcome:
     """Call the tool's function. `finish` is awaited after it, and counts as a part of it."""
     scope, call_id = call.scope, call.call.tool_call_id
-    emitter, mail = _Emitter(scope, call_id), OwnMail(call)
+    emitter, mail, files = _Emitter(scope, call_id), OwnMail(call), OwnFiles(call)
     context = context_of(
         ToolContext,
         scope.session,
@@ -58,6 +60,7 @@ async def invoke(
         tool_call_id=call_id,
         idempotency_key=call.secret("effect"),
         approval=call.approval,
+        files=files,
         _emit=emitter.emit,
         _db=db,
         _mail=mail,
@@ -66,22 +69,24 @@ async def invoke(
     async def body() -> Outcome:
         returned = await call_user(tool.function, **tool.keywords(arguments, context))
         wait = _wait(call, tool, returned) if isinstance(returned, WaitFor) else None
+        given = WithFiles.of(returned)
         if wait is not None:
             result = None
         elif tool.finishes and (completion := scope.agent.completion):
             result = completion.tool.normalized(completion.tool.output.store(returned, "result"))
         else:
-            result = to_json_value(returned, "result", shown=True)
+            result = to_json_value(given.value, "result", shown=True)
         writes = context._draft.writes()
         if finish is not None:
             await finish()
-        outcome = outcomes.succeeded(call.call, result, writes, {OUTPUT: True} if tool.finishes else None)
-        return replace(outcome, effects=mail.effects, wait=wait) if mail.effects or wait else outcome
+        metadata, effects = {OUTPUT: True} if tool.finishes else None, [*mail.effects, *files.effects]
+        outcome = outcomes.succeeded(call.call, result, writes, metadata, files=given.files)
+        return replace(outcome, effects=effects, wait=wait) if effects or wait else outcome
 
     try:
         return await call.attempt(body, tool.timeout)
     finally:
-        emitter.open = mail.open = False
+        emitter.open = mail.open = files.open = False
 
 
 def _wait(call: OpenCall, tool: FunctionTool, returned: WaitFor) -> Wait:

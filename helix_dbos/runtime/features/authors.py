@@ -9,18 +9,19 @@ from helix_dbos.values.json import dumps
 
 
 def plug_in(scope: Scope) -> None:
-    # A model converts each message object once, so a run keeps the ones that it has made.
+    # A model converts each message object once, so those of the last request are used again.
     made: dict[int, tuple[Message, Message]] = {}
 
-    def signed(message: Message) -> Message:
-        if id(message) not in made:
-            made[id(message)] = message, _with_author(message)
-        return made[id(message)][1]
-
     async def prepare_request(request: ModelRequest) -> ModelRequest:
+        nonlocal made
         if not scope.session.history.had_authors:
             return request
-        return replace(request, messages=[signed(one) if one.author else one for one in request.messages])
+        made = {
+            id(one): made.get(id(one)) or (one, _with_author(one)) for one in request.messages if one.author
+        }
+        return replace(
+            request, messages=[made[id(one)][1] if one.author else one for one in request.messages]
+        )
 
     scope.stages.prepare_request.append(prepare_request)
 

@@ -113,14 +113,14 @@ class _HookCaller:
         # After a new message the run goes on from somewhere else.
         owed = note["hooks"] if note["after"] == self._session.history.last.id else []
         for name, subject in owed:
-            if getattr(self._hooks, name) and (event := self._event_about(name, subject)):
+            if getattr(self._hooks, name) and (event := await self._event_about(name, subject)):
                 await self._fire(name, event)
         self._remember([])
 
-    def _event_about(self, name: str, subject: Json) -> RunContext | None:
+    async def _event_about(self, name: str, subject: Json) -> RunContext | None:
         session = self._session
         if name == "on_message":
-            return self._message_event(session.history.at(subject))
+            return await self._message_event(session.history.at(subject))
         if name == "on_state_change":
             return self._change_event(subject)
         for call in session.open_calls():
@@ -128,7 +128,7 @@ class _HookCaller:
                 part = result.tool_result
                 error = HelixError(part.result["error"], code="tool_failed") if part.failed else None
                 info = CallInfo(call, None, folded_state(session, before_group=session.staged[subject].group))
-                return self._result_event(name, info, Outcome(result, error=error))
+                return await self._result_event(name, info, Outcome(result, error=error))
         return None
 
     async def before_model(self, request: ModelRequest) -> ModelRequest:
@@ -157,13 +157,16 @@ class _HookCaller:
         names += ["after_tool"] if self._hooks.after_tool and not isinstance(info.tool, FinishTool) else []
         for number, name in enumerate(names):
             try:
-                await self._fire_about(name, info.call.tool_call_id, self._result_event(name, info, outcome))
+                await self._fire_about(
+                    name, info.call.tool_call_id, await self._result_event(name, info, outcome)
+                )
             except RunFailure:
                 self._failed += [[later, info.call.tool_call_id] for later in names[number + 1 :]]
                 raise
 
-    def _result_event(self, name: str, info: CallInfo, outcome: Outcome) -> AfterTool:
-        result = None if outcome.failed else copy_json(outcome.message.tool_result.result)
+    async def _result_event(self, name: str, info: CallInfo, outcome: Outcome) -> AfterTool:
+        [message] = await self._scope.made_whole([outcome.message])
+        result = None if outcome.failed else copy_json(message.tool_result.result)
         told: dict[str, Any] = {"success": not outcome.failed, "result": result, "error": outcome.error}
         if name == "after_tool":
             return self._scope.call_context(AfterTool, info, **told)
@@ -186,10 +189,11 @@ class _HookCaller:
         history = self._session.history
         while self._hooks.on_message and (position := self._announced) < history.end:
             self._announced += 1
-            await self._fire_about("on_message", position, self._message_event(history.at(position)))
+            await self._fire_about("on_message", position, await self._message_event(history.at(position)))
 
-    def _message_event(self, message: Message) -> MessageStored:
-        return self._scope.context(MessageStored, message=copy_message(message))
+    async def _message_event(self, message: Message) -> MessageStored:
+        [whole] = await self._scope.made_whole([message])
+        return self._scope.context(MessageStored, message=copy_message(whole))
 
     async def on_agent_complete(self, ending: EndRun, state: JsonObject) -> JsonObject:
         scope = self._scope

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from helix_dbos.errors import HelixError, HistoryIncompleteError
-from helix_dbos.history import History, history_problem
+from helix_dbos.history import History, Trimmer, history_problem
 from helix_dbos.messages import Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.run.scope import Scope
@@ -19,7 +19,10 @@ def plug_in(scope: Scope) -> None:
 
 async def _with_chosen_messages(scope: Scope, choose: History, request: ModelRequest) -> ModelRequest:
     agent = scope.agent.name
-    chosen = await scope.call("history function", choose, list(map(copy_message, request.messages)))
+    given = request.messages
+    if not isinstance(choose, Trimmer):
+        given = list(map(copy_message, await scope.made_whole(given, results=False)))
+    chosen = await scope.call("history function", choose, given)
     if not isinstance(chosen, Sequence) or not all(isinstance(message, Message) for message in chosen):
         raise HelixError(f"The history function of agent '{agent}' must return a list of messages.")
     if problem := history_problem(chosen):

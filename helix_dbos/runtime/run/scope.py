@@ -1,18 +1,21 @@
 """What the parts of one run share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from helix_dbos.errors import HelixError, describe
 from helix_dbos.limits import Usage
+from helix_dbos.messages import Message
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.journal import Journal
 from helix_dbos.runtime.run.stages import CallInfo, Stages
 from helix_dbos.runtime.run.user_code import Context, context_of, copy_json
 from helix_dbos.runtime.settings import Settings
-from helix_dbos.runtime.tasks import call_user, log_for, must_propagate
+from helix_dbos.runtime.tasks import call_user, log_for, must_propagate, through_outages
 from helix_dbos.session.commits import Commit
+from helix_dbos.store import files
 from helix_dbos.store.database import Database
 
 
@@ -78,6 +81,12 @@ class Scope:
             error = HelixError.from_json(typed) if typed else HelixError(message)
             error.__cause__ = raised
             raise RunFailure(error) from raised
+
+    async def made_whole(self, messages: Sequence[Message], *, results: bool = True) -> list[Message]:
+        """Stored messages with their files' bytes and, with `results`, the whole of each large result."""
+        return await through_outages(
+            partial(files.made_whole, self.db, self.session.id, messages, results=results)
+        )
 
     def overrun(self, more: Usage | None = None) -> HelixError | None:
         """The error that ends the run at what it has used, and `more`, if any."""

@@ -44,6 +44,9 @@ class Stages:
     prepare_request: list[Callable[[ModelRequest], Awaitable[ModelRequest]]] = field(default_factory=list)
     """Returns the request to send."""
 
+    mend_request: list[Callable[[HelixError], Awaitable[bool]]] = field(default_factory=list)
+    """The request has failed for good. Returns whether one prepared anew may do better. That is tried once."""
+
     check_reply: list[Callable[[Message], Awaitable[None]]] = field(default_factory=list)
     """The reply is stored, and none of its calls has begun. No crash or retry gets a reply past this."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -25,4 +26,5 @@ class Service:
     sessions: Sessions
     reads: Reads
     lists: Lists
+    files: StoredFiles
     schedules: Schedules

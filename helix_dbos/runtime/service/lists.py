@@ -1,24 +1,19 @@
 """A session's summary, and the paged lists. See `Helix` for what each one holds."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from helix_dbos.agent import Agent
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.files import FileInfo
 from helix_dbos.mail import WaitingMessage
 from helix_dbos.messages import Message
-from helix_dbos.results import (
-    Checkpoint,
-    OwedResult,
-    Page,
-    PendingCall,
-    PendingKind,
-    RunInfo,
-    SessionInfo,
-    Status,
-)
+from helix_dbos.paging import Page
+from helix_dbos.results import Checkpoint, OwedResult, PendingCall, PendingKind, RunInfo, SessionInfo, Status
 from helix_dbos.store import listing
 from helix_dbos.store.database import Database
+from helix_dbos.store.files import made_whole
 from helix_dbos.store.listing import Paging
 from helix_dbos.values.json import JsonObject, check_id, check_session_id, to_json_object
 
@@ -33,20 +28,41 @@ class Lists:
         return await listing.session_info(self.db, check_session_id(session_id), brief=brief)
 
     async def messages(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[Message]:
-        return await listing.messages(self.db, check_session_id(session_id), Paging(cursor, limit))
+        session_id = check_session_id(session_id)
+        page = await listing.messages(self.db, session_id, Paging(cursor, limit))
+        return Page(await made_whole(self.db, session_id, page.items), page.next_cursor)
+
+    async def stored_messages(
+        self, session_id: str, *, cursor: str | None = None, limit: int
+    ) -> Page[Message]:
+        """Like `messages`, without what is stored apart from them."""
+        return await listing.messages(
+            self.db, check_session_id(session_id), Paging(cursor, limit), with_bytes=False
+        )
+
+    async def files(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[FileInfo]:
+        return await listing.files(self.db, check_session_id(session_id), Paging(cursor, limit))
 
     async def checkpoints(
         self, session_id: str, *, cursor: str | None = None, limit: int
     ) -> Page[Checkpoint]:
         return await listing.checkpoints(self.db, check_session_id(session_id), Paging(cursor, limit))
 
-    async def runs(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[RunInfo]:
-        return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit))
+    async def runs(
+        self, session_id: str, *, cursor: str | None = None, limit: int, among: Sequence[str] = ()
+    ) -> Page[RunInfo]:
+        return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit), among)
 
     async def mailbox(
         self, session_id: str, *, cursor: str | None = None, limit: int
     ) -> Page[WaitingMessage]:
-        return await listing.mailbox(self.db, check_session_id(session_id), Paging(cursor, limit))
+        session_id = check_session_id(session_id)
+        page = await listing.mailbox(self.db, session_id, Paging(cursor, limit))
+        # What a retry has put back in the mailbox has its files stored apart.
+        whole = await made_whole(self.db, session_id, [mail.message for mail in page])
+        return Page(
+            [replace(mail, message=one) for mail, one in zip(page, whole, strict=True)], page.next_cursor
+        )
 
     async def owed_results(
         self, *, parked: bool, cursor: str | None = None, limit: int, **filters: Any

@@ -26,7 +26,8 @@ from helix_dbos.runtime.streams.waiters import Waiters
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
 from helix_dbos.store.database import Database
-from helix_dbos.store.loading import load, load_existing
+from helix_dbos.store.files import made_whole
+from helix_dbos.store.loading import Extent, load, load_existing, may_have_turn
 from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run, run_at
 from helix_dbos.values.json import JsonObject, check_session_id
 from helix_dbos.wire.frames import (
@@ -124,7 +125,16 @@ class Reads:
         return result
 
     async def snapshot(self, session_id: str) -> Snapshot:
-        loaded = await load_existing(self.db, check_session_id(session_id), "all")
+        stored = await self.stored_snapshot(session_id)
+        whole = partial(made_whole, self.db, stored.session_id)
+        return replace(stored, messages=await whole(stored.messages), staged=await whole(stored.staged))
+
+    async def stored_snapshot(
+        self, session_id: str, window: Extent = "all", since: str | None = None
+    ) -> Snapshot:
+        """A snapshot with some of the history, as `load` has it, and without what is stored apart from that."""
+        if (loaded := await load(self.db, check_session_id(session_id), window, since=since)) is None:
+            raise no_session(session_id)
         session = loaded.session
         return Snapshot(
             session_id=session.id,
@@ -143,6 +153,10 @@ class Reads:
         """Every call that a session has put to someone. One that no longer waits for its answer is `None`."""
         session = (await load_existing(self.db, session_id, "none")).session
         return dict.fromkeys(session.asked) | {call.tool_call_id: call for call in session.pending()}
+
+    async def may_have_turn(self, session_id: str, message_ids: Sequence[str]) -> bool:
+        """`False` only if no user's message in the history has one of these ids."""
+        return await may_have_turn(self.db, session_id, message_ids)
 
     async def has_key(self, session_id: str, idempotency_key: str) -> bool:
         """Whether an entry with this key has opened a run of the session."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from helix_dbos.limits import StoreLimits
 from helix_dbos.messages import Message
-from helix_dbos.results import Page, Schedule
+from helix_dbos.paging import Page
+from helix_dbos.results import Schedule
 from helix_dbos.runtime.tasks import in_thread
 from helix_dbos.session.codec import message_body
 from helix_dbos.session.entry import Entry

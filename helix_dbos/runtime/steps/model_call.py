@@ -1,57 +1,54 @@
 """Asking the model: building the request, and trying again when it fails."""
 
 import asyncio
-import random
 from dataclasses import replace
 
 from helix_dbos.context import RunContext
-from helix_dbos.errors import HelixError, ProviderError
+from helix_dbos.errors import HelixError
 from helix_dbos.history import without_unread_files
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.run.scope import Scope
+from helix_dbos.runtime.steps.asking import wait_after
 from helix_dbos.runtime.steps.attempt import Attempt
 from helix_dbos.tools import FINISH
 from helix_dbos.values.json import clean_text
 
-_FIRST_BACKOFF_SECONDS = 0.5
-_LONGEST_BACKOFF_SECONDS = 30
-_LONGEST_RETRY_AFTER_SECONDS = 300
 _A_FILE_MAY_CAUSE = ("provider_rejected", "provider_context_exceeded", "provider_unavailable")
 
 
 async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Message:
     """Get the next reply. By the time it returns, the buffered stream shows that reply's text and no other."""
     request = await _request(scope, toolbox, demand)
-    retries = 0
+    retries, mended = 0, False
     while True:
         try:
             return await Attempt(scope).run(request)
         except HelixError as failure:
-            wait = _wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None
+            wait = wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None
             if wait is not None:
                 _check_another_request(scope, failure)
                 scope.log.warning("The model call failed, and is tried again in %.1f s: %s", wait, failure)
                 retries += 1
                 await asyncio.sleep(wait)
+            elif not mended and await _mend(scope, failure):
+                _check_another_request(scope, failure)
+                request, mended = await _request(scope, toolbox, demand), True
             elif failure.code in _A_FILE_MAY_CAUSE and (lighter := without_unread_files(request.messages)):
                 _check_another_request(scope, failure)
-                scope.log.warning("The request is made again without an earlier turn's files: %s", failure)
+                scope.log.warning("The request is made again without some of its files: %s", failure)
                 request = replace(request, messages=lighter)
             else:
                 raise
 
 
-def _wait_after(failure: HelixError, retries: int) -> float | None:
-    """The seconds to wait before the next try, or `None` if there should be none."""
-    if not failure.retryable:
-        return None
-    if isinstance(failure, ProviderError) and failure.retry_after:
-        return failure.retry_after if failure.retry_after <= _LONGEST_RETRY_AFTER_SECONDS else None
-    backoff: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # A float cannot hold every power.
-    return min(backoff, _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+async def _mend(scope: Scope, failure: HelixError) -> bool:
+    for stage in scope.stages.mend_request:
+        if await stage(failure):
+            return True
+    return False
 
 
 def _check_another_request(scope: Scope, failure: HelixError) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
-from helix_dbos.server.parsing import FIELD, HEADER, Id, Received, RequestModel, refused_as
+from helix_dbos.server.parsing import FIELD, HEADER, FileForm, Id, Received, RequestModel, refused_as
 from helix_dbos.values.json import Json, JsonObject, check_id, clean_text
 from helix_dbos.wire.model import Omittable
 
@@ -50,6 +50,10 @@ class ChatRequest(RequestModel):
     @classmethod
     def session_in(cls, values: JsonObject) -> str | None:
         return check_id(values.get("id"), "The chat's id")
+
+
+class HistoryRequest(ChatRequest):
+    files: FileForm = "inline"
 
 
 class _ReplyRequest(ChatRequest):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from helix_dbos.errors import HelixError, NotFoundError, StaleStateError
@@ -69,7 +70,13 @@ async def continue_reply(caller: Caller, request: Continue) -> EventStream:
 
 
 async def _read(caller: Caller, request: Continue) -> _Standing:
-    snapshot = await caller.service.reads.snapshot(caller.session_id)
+    """Nearly always the page's turn is the latest, and no more of the history need be read."""
+    read = partial(caller.service.reads.stored_snapshot, caller.session_id)
+    standing = _standing(await read("turn"), request)
+    return standing if standing.turn else _standing(await read("all"), request)
+
+
+def _standing(snapshot: Snapshot, request: Continue) -> _Standing:
     turns = turns_of(snapshot)
     turn = next((turn for turn in reversed(turns) if turn.has_reply and _is_held(turn, request)), None)
     return _Standing(snapshot, turn, turn is not None and turn is turns[-1])

@@ -1,15 +1,17 @@
 """The four routes that a `useChat` page talks to."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from helix_dbos.errors import HelixError
 from helix_dbos.results import RUNNING, SessionInfo
-from helix_dbos.server.chat.bodies import ChatRequest, PostRequest, ReplayRequest, UIMessage
+from helix_dbos.server.chat.bodies import ChatRequest, HistoryRequest, PostRequest, ReplayRequest, UIMessage
 from helix_dbos.server.chat.continuing import continue_reply
 from helix_dbos.server.chat.history import ui_messages
 from helix_dbos.server.chat.requests import Send, read_request
 from helix_dbos.server.chat.sending import send_message
-from helix_dbos.server.chat.streams import awaited, read_turns, replayed
+from helix_dbos.server.chat.streams import awaited, read_all_turns, read_turns, replayed
+from helix_dbos.server.files import with_links
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.origins import check_origin
 from helix_dbos.server.reading import sends_json
@@ -35,7 +37,7 @@ async def chat_stream(caller: Caller, request: ReplayRequest) -> EventStream | N
     session, wanted = await _readable(caller), request.replay
     if session is None or not (wanted or session.status in RUNNING):
         return NoContent()
-    snapshot, turns = await read_turns(caller)
+    snapshot, turns = await read_turns(caller, wanted or None)
     if wanted and (turn := turn_answering(turns, wanted)):
         return replayed(caller, snapshot, turn)
     unread = all(turn.opening.id != wanted for turn in turns)
@@ -46,9 +48,17 @@ async def chat_stream(caller: Caller, request: ReplayRequest) -> EventStream | N
     return replayed(caller, snapshot, replies[-1]) if replies and session.status in RUNNING else NoContent()
 
 
-async def chat_messages(caller: Caller, request: ChatRequest) -> list[UIMessage]:
+async def chat_messages(caller: Caller, request: HistoryRequest) -> list[UIMessage]:
     """The history as UI messages."""
-    return ui_messages((await read_turns(caller))[1] if await _readable(caller) else [])
+    turns = (await read_all_turns(caller))[1] if await _readable(caller) else []
+    stored = [turn.opening for turn in turns]
+    if request.files == "link":
+        openings = with_links(caller, stored)
+    else:
+        openings = await caller.service.files.attached(caller.session_id, stored)
+    return ui_messages(
+        [replace(turn, opening=opening) for turn, opening in zip(turns, openings, strict=True)]
+    )
 
 
 async def chat_stop(caller: Caller, request: ChatRequest) -> SessionBody:

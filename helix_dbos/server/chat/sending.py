@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from helix_dbos.access import owns
 from helix_dbos.errors import (
@@ -17,6 +17,7 @@ from helix_dbos.messages import File, Part, Text
 from helix_dbos.results import SessionInfo, Snapshot
 from helix_dbos.server.chat.requests import Said, Send
 from helix_dbos.server.chat.streams import REMOVED, awaited, following, replayed, reply_to, writer_for
+from helix_dbos.server.files import without_links
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_file_url
 from helix_dbos.server.responses import EventStream
@@ -34,7 +35,6 @@ class Begin:
 
 def decide(send: Send, turns: Sequence[Turn]) -> Begin | Turn:
     """The turn to begin or, for a message that is already stored, the one that it began."""
-    turns = [turn for turn in turns if turn.opening.role == "user"]
     by_id = {turn.opening.id: turn for turn in turns}
     if send.said is None:
         turn = _named(turns, send.target)
@@ -79,8 +79,10 @@ async def _send_to(caller: Caller, session: SessionInfo, send: Send) -> EventStr
     await caller.check("read", session.agent, session)  # The response holds the reply and the state.
     # Asked before the history is read, so that a message which arrives meanwhile does not look removed.
     target_was_stored = send.target is not None and await _began_a_run(caller, send.target)
-    snapshot = await caller.service.reads.snapshot(caller.session_id)
-    decision = decide(send, turns_of(snapshot))
+    if send.said is not None:
+        send = replace(send, said=replace(send.said, parts=await without_links(caller, send.said.parts)))
+    snapshot, turns = await _turns_named(caller, send)
+    decision = decide(send, turns)
     if isinstance(decision, Turn):
         return await _again(caller, decision.opening.id)
     if decision.replaces is not None:
@@ -90,6 +92,18 @@ async def _send_to(caller: Caller, session: SessionInfo, send: Send) -> EventStr
     if await caller.service.mail.was_posted(caller.session_id, send.target or decision.said.id):
         return await _post_again(caller, session, send.target, decision.said)
     return await _send_new(caller, session, snapshot, decision)
+
+
+async def _turns_named(caller: Caller, send: Send) -> tuple[Snapshot, list[Turn]]:
+    """The stored turns that a request is about, with their attachments. A new message needs no history read."""
+    reads = caller.service.reads
+    ids = [send.said.id, *filter(None, [send.target])] if send.said else []
+    is_new = ids and not await reads.may_have_turn(caller.session_id, ids)
+    snapshot = await reads.stored_snapshot(caller.session_id, "none" if is_new else "all")
+    turns = [turn for turn in turns_of(snapshot) if turn.opening.role == "user"]
+    named = [turn for turn in turns if turn.opening.id in ids] if ids else [_named(turns, send.target)]
+    openings = await caller.service.files.attached(caller.session_id, [turn.opening for turn in named])
+    return snapshot, [replace(turn, opening=opening) for turn, opening in zip(named, openings, strict=True)]
 
 
 async def _send_new(caller: Caller, session: SessionInfo, snapshot: Snapshot, begin: Begin) -> EventStream:

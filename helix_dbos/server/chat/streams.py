@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from helix_dbos.errors import NotFoundError, RunStartRejectedError, StaleStateError, StreamDropError
-from helix_dbos.results import RunInfo, Snapshot
+from helix_dbos.results import MAX_PAGE, RunInfo, Snapshot
 from helix_dbos.server.chat.bodies import CLIENT_VERSION
 from helix_dbos.server.chat.feeding import Follower, write_ending, write_steps
 from helix_dbos.server.chat.requests import HeldCall
@@ -30,21 +30,37 @@ def writer_for(caller: Caller, message_id: str, held: Iterable[HeldCall] = ()) -
     return Writer(message_id, held, can_reset=major.isdecimal() and int(major) >= 7)
 
 
-async def read_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
-    """The session as it stands, with how each of its turns ended."""
-    snapshot = await caller.service.reads.snapshot(caller.session_id)
+async def read_turns(caller: Caller, message_id: str | None = None) -> tuple[Snapshot, list[Turn]]:
+    """The session as it stands, with its turns from that of a message or a reply on, or else with its latest."""
+    snapshot = await caller.service.reads.stored_snapshot(caller.session_id, "turn", message_id)
+    if message_id is None or any(
+        message_id in (turn.opening.id, turn.reply_id) for turn in turns_of(snapshot)
+    ):
+        return snapshot, await _with_endings(caller, snapshot)
+    return await read_all_turns(caller)
+
+
+async def read_all_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
+    snapshot = await caller.service.reads.stored_snapshot(caller.session_id)
+    return snapshot, await _with_endings(caller, snapshot)
+
+
+async def _with_endings(caller: Caller, snapshot: Snapshot) -> list[Turn]:
+    """Only their runs say how the earlier turns ended."""
+    if len(turns := turns_of(snapshot)) <= 1:
+        return turns
+    ids = list({message.run_id for message in snapshot.messages if message.run_id})
     runs: list[RunInfo] = []
-    cursor, more = None, len(turns_of(snapshot)) > 1
-    while more:
-        page = await caller.service.lists.runs(caller.session_id, cursor=cursor, limit=1000)
-        runs += page.items
-        cursor, more = page.next_cursor, page.next_cursor is not None
-    return snapshot, turns_of(snapshot, runs)
+    for first in range(0, len(ids), MAX_PAGE):
+        runs += await caller.service.lists.runs(
+            caller.session_id, limit=MAX_PAGE, among=ids[first : first + MAX_PAGE]
+        )
+    return turns_of(snapshot, runs)
 
 
 async def reply_to(caller: Caller, message_id: str) -> tuple[Snapshot, Turn]:
     """The turn that answers a message which has been in the history."""
-    snapshot, turns = await read_turns(caller)
+    snapshot, turns = await read_turns(caller, message_id)
     return snapshot, _answering(turns, message_id)
 
 
@@ -138,7 +154,7 @@ async def _follow(caller: Caller, writer: Writer, message_id: str, run_id: str, 
 
 async def _after_mail(caller: Caller, writer: Writer, message_id: str, added: str) -> _Events:
     """A message that joins the history ends a reply that has begun. One that has not begun answers both."""
-    snapshot, turns = await read_turns(caller)
+    snapshot, turns = await read_turns(caller, message_id)
     turn = _answering(turns, message_id)
     if turn.running or turn is turn_answering(turns, added):
         return _replay(caller, snapshot, turn)

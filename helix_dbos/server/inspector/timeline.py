@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from helix_dbos.errors import CorruptRowError, HistoryIncompleteError
 from helix_dbos.messages import APPENDED, Message
-from helix_dbos.results import MAX_PAGE, Checkpoint, Page, RunInfo, Snapshot
+from helix_dbos.paging import Page
+from helix_dbos.results import MAX_PAGE, Checkpoint, RunInfo, Snapshot
 from helix_dbos.runtime.service import Service
 from helix_dbos.server.inspector.records import record
 from helix_dbos.values.json import JsonObject
@@ -26,7 +27,7 @@ async def read_session(service: Service, session_id: str, *, last: int | None = 
     snapshot: Snapshot | None = None
     checkpoints, problem = [], None
     try:
-        snapshot = await service.reads.snapshot(session_id)
+        snapshot = await service.reads.stored_snapshot(session_id)
         checkpoints = await every(partial(service.lists.checkpoints, session_id))
     except (HistoryIncompleteError, CorruptRowError) as error:
         problem = error

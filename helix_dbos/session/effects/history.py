@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from helix_dbos.messages import TOOL_FAILED, Message
 from helix_dbos.session.codec import message_body, microseconds_of
+from helix_dbos.session.compacted import NOT_COMPACTED
+from helix_dbos.session.contents import Content, without_bytes
 from helix_dbos.session.effects.base import Effect, Encoding, Phase
 from helix_dbos.session.model import Session
 from helix_dbos.session.sizes import SizeCheck
@@ -20,11 +23,21 @@ class AppendMessages(Effect):
 
     messages: Sequence[Message]
 
+    @cached_property
+    def _stored(self) -> list[tuple[Message, list[Content]]]:
+        return [without_bytes(one) if one.role == "user" else (one, []) for one in self.messages]
+
+    @property
+    def contents(self) -> list[Content]:
+        """The attachments' bytes, which the same commit has to keep."""
+        return [content for _, contents in self._stored for content in contents]
+
     def encode(self, encoding: Encoding) -> Json:
         if not self.messages:
             return None
         encoding.added += self.messages
-        encoding.messages = b"\n".join(_line(message, encoding) for message in self.messages)
+        pairs = zip(self.messages, self._stored, strict=True)
+        encoding.messages = b"\n".join(_line(message, stored, encoding) for message, (stored, _) in pairs)
         return [
             {"kind": fact.kind, "name": fact.name, "position": offset}
             for offset, message in enumerate(self.messages)
@@ -32,26 +45,27 @@ class AppendMessages(Effect):
         ]
 
     def apply(self, session: Session) -> None:
-        for new in self.messages:
+        for new, _ in self._stored:
             session.history.append(
                 Message(new.role, new.parts, new.metadata, new.id, session.run_id, new.created_at)
             )
 
 
-def _line(message: Message, encoding: Encoding) -> bytes:
+def _line(message: Message, stored: Message, encoding: Encoding) -> bytes:
     session, at = encoding.session, microseconds_of(message.created_at)
     if message.role == "tool":
         call_id = message.tool_result.tool_call_id
         staged = session.staged.get(call_id)
         if staged is not None and staged.stored and staged.result is message:
             return f"staged {at} {call_id}".encode()
-    body = message_body(message)
+    body = message_body(stored)
     # A failure is bounded, and so is an answer that a stop closes its step with. No limit may refuse those.
     limited = message.role != "tool" or (encoding.kind == "step" and not message.metadata.get(TOOL_FAILED))
     if limited and message.id not in encoding.measured:
         what = "The model's reply" if message.role == "assistant" else "The message"
         operation = "append" if message.role == "user" else encoding.operation
-        SizeCheck(what, operation, session.id).check(len(body), encoding.limits.max_message_bytes)
+        size = len(body if stored is message else message_body(message))
+        SizeCheck(what, operation, session.id).check(size, encoding.limits.max_message_bytes)
     return f"{message.role} {at} ".encode() + body
 
 
@@ -71,6 +85,8 @@ class Rewind(Effect):
 
     def apply(self, session: Session) -> None:
         session.history.truncate(self.message_count)
+        if session.compacted is not NOT_COMPACTED:
+            session.compacted = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +107,26 @@ class CopyCheckpoints(Effect):
 
     def apply(self, session: Session) -> None:
         session.version = self.version + 1
+
+
+@dataclass(frozen=True)
+class Inherit(Effect):
+    """Gives a fork the files and compactions of its source's checkpoint, and the bytes that its messages refer to."""
+
+    name = "inherit"
+    phase = Phase.SET_UP
+
+    source_key: int
+    version: int
+    message_count: int
+    digests: Sequence[str]
+
+    def encode(self, encoding: Encoding) -> Json:
+        point = {"key": self.source_key, "version": self.version, "count": self.message_count}
+        return {**point, "digests": self.digests}
+
+    def apply(self, session: Session) -> None:
+        session.compacted = None
 
 
 class RebuildIndex(Effect):

@@ -10,6 +10,7 @@ from helix_dbos.session import outcomes, stream
 from helix_dbos.session.commits import Commit, Options, promote_staging, save_state_and_promote_staging
 from helix_dbos.session.effects.base import Effect
 from helix_dbos.session.effects.children import StopChildren
+from helix_dbos.session.effects.files import UndoFileWrites
 from helix_dbos.session.effects.mail import UnsendMail
 from helix_dbos.session.effects.questions import CloseQuestions
 from helix_dbos.session.effects.runs import EndRun
@@ -72,14 +73,14 @@ def close_step(
     changes = changes_between(session.state, state)
     chunks += stream.state_patches(step, changes)
     chunks += [stream.step_committed(step)] if messages else []
-    effects = [_stop_children(session, abort=abort_children), _unsend(session) if refusal else None]
+    effects = [_stop_children(session, abort=abort_children), *(_undo(session) if refusal else ())]
     return ClosedStep(messages, state, changes, chunks, list(filter(None, effects)))
 
 
-def _unsend(session: Session) -> UnsendMail:
-    """A call whose writes are refused has failed, so it sets no timer, unless its transaction has committed."""
+def _undo(session: Session) -> list[Effect]:
+    """A call whose writes are refused has failed, so it leaves no timer or file, unless its transaction committed."""
     lost = [call_id for call_id, staged in session.staged.items() if staged.writes and not staged.final]
-    return UnsendMail(lost)
+    return [UnsendMail(lost), UndoFileWrites(lost)]
 
 
 def _final_message(

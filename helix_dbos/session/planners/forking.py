@@ -8,7 +8,8 @@ from helix_dbos.results import RunResult
 from helix_dbos.session import outcomes
 from helix_dbos.session.checkpoints import StoredCheckpoint, point_after
 from helix_dbos.session.commits import Commit, append_messages
-from helix_dbos.session.effects.history import CopyCheckpoints
+from helix_dbos.session.contents import stored_apart
+from helix_dbos.session.effects.history import CopyCheckpoints, Inherit
 from helix_dbos.session.effects.runs import EndRun, OpenRun
 from helix_dbos.session.effects.state import SetAttributes
 from helix_dbos.session.model import Progress, Session
@@ -74,4 +75,6 @@ def plan_fork(
         CopyCheckpoints(source.key, point.version),
         SetAttributes(source.context, source.metadata),
     )
-    return fork, append_messages("fork", messages, copy, opening, attributes, ending)
+    digests = [file.digest for message in messages for file in stored_apart(message)]
+    inherit = Inherit(source.key, point.version, point.message_count, digests)
+    return fork, append_messages("fork", messages, copy, inherit, opening, attributes, ending)

@@ -168,7 +168,8 @@ class EntryPlanner:
         What has been appended since goes back to the mailbox, and joins the history again between steps.
         """
         session, checkpoints = self.session, self.checkpoints
-        *good, failure = checkpoints[: max(n for n, one in enumerate(checkpoints, 1) if one.kind != "append")]
+        count = max(n for n, one in enumerate(checkpoints, 1) if one.kind not in ("append", "compact"))
+        *good, failure = checkpoints[:count]
         later = session.history.messages[failure.message_count :]
         effects = [*effects, *(PostMail(Mail(message=one, mode="append"), "retry") for one in later)]
         point = point_after(good)

@@ -25,13 +25,16 @@ _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 _CUT = "The reply was cut off by the token limit inside this call's arguments. Make the call again, more briefly."
 
 
-def reply_message(reply: ModelReply, used_ids: Set[str]) -> Message:
-    """Make a reply storable, and fit to be sent back: unique call ids, and arguments that are objects."""
+def reply_message(reply: ModelReply, used_ids: Set[str], earlier: int = 0) -> Message:
+    """Make a reply storable, and fit to be sent back: unique call ids, and arguments that are objects.
+
+    `earlier` is at least the number of calls that `used_ids` leaves out. New ids are numbered past those.
+    """
     parts: list[Part] = []
     taken: set[str] = set()
     for index, part in enumerate(reply.parts):
         if isinstance(part, ToolCall):
-            call_id = _unique_id(part.tool_call_id, used_ids, taken)
+            call_id = _unique_id(part.tool_call_id, used_ids, taken, earlier)
             taken.add(call_id)
             cut = reply.finish_reason == "length" and index == len(reply.parts) - 1
             parts.append(_checked_call(part, call_id, cut=cut))
@@ -53,9 +56,9 @@ def _safe_id(wanted: str) -> str:
     return _NOT_IN_NAMES.sub("_", wanted or "call")[:_MAX_CALL_ID]
 
 
-def _unique_id(wanted: str, used: Set[str], taken: Set[str]) -> str:
+def _unique_id(wanted: str, used: Set[str], taken: Set[str], earlier: int) -> str:
     call_id = base = _safe_id(wanted)
-    number = len(used) + len(taken)
+    number = earlier + len(used) + len(taken)
     while call_id in used or call_id in taken:
         number += 1
         call_id = f"{base[: _MAX_CALL_ID - 10]}_{number}"

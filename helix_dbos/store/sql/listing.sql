@@ -46,9 +46,19 @@ WHERE p.listed AND NOT p.settled AND p.answer IS NULL AND {session_filters}
 ORDER BY p.key LIMIT %(limit)s;
 
 -- name: messages
-SELECT position AS page_key, to_json(m)::text AS message FROM {schema}.agent_messages m
+-- Once the page has `bytes`, as Postgres stores them, the rows that follow come without their messages.
+SELECT position AS page_key,
+    CASE WHEN coalesce(sum(pg_column_size(body)) OVER earlier, 0) < %(bytes)s THEN to_json(m)::text END AS message
+FROM {schema}.agent_messages m
 WHERE session = {session_key} AND position > coalesce(%(cursor)s::bigint, -1)
+WINDOW earlier AS (ORDER BY position ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
 ORDER BY position LIMIT %(limit)s;
+
+-- name: files
+SELECT key AS page_key, format, name, size, media_type FROM {schema}.agent_files f
+WHERE session = {session_key} AND digest IS NOT NULL AND key > coalesce(%(cursor)s::bigint, -1)
+    AND NOT EXISTS (SELECT FROM {schema}.agent_files WHERE session = f.session AND name = f.name AND key > f.key)
+ORDER BY key LIMIT %(limit)s;
 
 -- name: mailbox
 SELECT key AS page_key, format, role, mode, name, timer, unless_message, held, body::text,
@@ -77,4 +87,5 @@ SELECT r.start_version AS page_key, r.id::text, r.entry, coalesce(r.status, s.st
     to_json(r.started_at) AS started_at, to_json(r.ended_at) AS ended_at
 FROM {schema}.agent_runs r JOIN {schema}.agent_sessions s ON s.key = r.session
 WHERE r.session = {session_key} AND r.entry <> 'create' AND r.start_version > coalesce(%(cursor)s::bigint, -1)
+    AND (%(runs)s::uuid[] IS NULL OR r.id = ANY (%(runs)s::uuid[]))
 ORDER BY r.start_version LIMIT %(limit)s;

@@ -2,11 +2,12 @@
 -- and its drivers decode JSON in different ways, so casts are spelled out and JSON is selected as text.
 
 -- name: session
--- `window` says which messages to read: 'all', 'turn' for the current turn's, or 'none'.
+-- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
+-- those from the user's message `since` on. If there is no such message, that is the current turn's.
 SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
     EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
-    s.message_count, w.base, s.indexed_version = s.version AS indexed,
+    s.message_count, w.base, c.start IS NOT NULL AS compacted, s.indexed_version = s.version AS indexed,
     s.context::text, CASE WHEN CAST(%(metadata)s AS boolean) THEN s.metadata::text END AS metadata, t.state::text,
     json_build_object(
         'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
@@ -26,11 +27,16 @@ SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.u
         WHERE session = s.key AND position >= w.base) AS messages
 FROM {schema}.agent_sessions s
 LEFT JOIN {schema}.agent_states t ON t.session = s.key
-LEFT JOIN {schema}.agent_runs r ON r.id = s.run_id,
+LEFT JOIN {schema}.agent_runs r ON r.id = s.run_id
+LEFT JOIN LATERAL (SELECT start FROM {schema}.agent_compactions WHERE session = s.key ORDER BY version DESC LIMIT 1) c ON true,
 LATERAL (SELECT CASE
     WHEN CAST(%(window)s AS text) = 'none' THEN s.message_count
     WHEN CAST(%(window)s AS text) = 'turn' AND s.indexed_version = s.version
-        THEN (SELECT coalesce(max(position), 0) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn')
+        THEN coalesce(
+            (SELECT position FROM {schema}.agent_facts
+                WHERE session = s.key AND kind = 'turn' AND name = CAST(%(since)s AS text) LIMIT 1),
+            (SELECT max(position) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn'), 0)
+    WHEN CAST(%(window)s AS text) = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
     ELSE 0 END AS base) w
 WHERE s.id = %(id)s;
 
@@ -57,3 +63,20 @@ ORDER BY version;
 -- name: facts
 SELECT name FROM {schema}.agent_facts
 WHERE session = %(key)s AND kind = %(kind)s AND name = ANY (%(names)s) AND position < %(before)s;
+
+-- name: may_have_turn
+SELECT indexed_version IS DISTINCT FROM version OR EXISTS (
+    SELECT FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn' AND name = ANY (%(names)s)) AS found
+FROM {schema}.agent_sessions s WHERE id = %(id)s;
+
+-- name: compaction
+SELECT start, base, cleared, made_at, format, body::text FROM {schema}.agent_compactions
+WHERE session = %(key)s ORDER BY version DESC LIMIT 1;
+
+-- name: results_after_call
+-- The tool messages of the step that made a call.
+SELECT to_json(m)::text AS message FROM {schema}.agent_facts f, LATERAL (
+    SELECT * FROM {schema}.agent_messages WHERE session = f.session AND position > f.position AND position < coalesce((
+        SELECT position FROM {schema}.agent_messages WHERE session = f.session AND position > f.position AND role <> 'tool'
+        ORDER BY position LIMIT 1), 2147483647)) m
+WHERE f.session = %(key)s AND f.kind = 'call' AND f.name = %(call_id)s;

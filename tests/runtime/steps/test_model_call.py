@@ -8,7 +8,7 @@ from helix_dbos import Agent, Helix, ProviderError
 from helix_dbos.limits import StoreLimits, Usage, UsageLimits
 from helix_dbos.messages import Text
 from helix_dbos.models import CallDelta, Delta, ModelReply
-from helix_dbos.runtime.steps import model_call
+from helix_dbos.runtime.steps import asking
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 
@@ -41,7 +41,7 @@ class BilledFailures:
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(model_call, "_LONGEST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(asking, "_LONGEST_BACKOFF_SECONDS", 0)
 
 
 @pytest.mark.parametrize(

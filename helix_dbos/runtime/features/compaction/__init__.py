@@ -1,0 +1,1 @@
+"""Keeping a session within its model's window."""

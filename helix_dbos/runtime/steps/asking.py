@@ -1,0 +1,83 @@
+"""Reading one request's events from a model, and when a failed request is worth another try."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from helix_dbos.errors import HelixError, ProviderError, describe
+from helix_dbos.limits import Usage
+from helix_dbos.models import CallDelta, Delta, Model, ModelReply, ModelRequest
+from helix_dbos.runtime.tasks import must_propagate
+from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.values.json import clean_text, dumps
+
+_LONGEST_STREAM_BYTES = 4_000_000
+"""The bound when `max_message_bytes` sets none. It is about a million tokens."""
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_BACKOFF_SECONDS = 30
+_LONGEST_RETRY_AFTER_SECONDS = 300
+
+
+class Asking:
+    """One request. `billed` is what it has cost, if anything, whether or not it succeeds."""
+
+    def __init__(self, model: Model, session_id: str, max_bytes: int | None = None) -> None:
+        self.billed: Usage | None = None
+        self._model = model
+        self._session_id = session_id
+        self._max_bytes = max_bytes or _LONGEST_STREAM_BYTES
+        self._bytes = 0
+
+    async def reply_to(
+        self, request: ModelRequest, on_delta: Callable[[str, bool], None] = lambda text, reasoning: None
+    ) -> ModelReply:
+        """Return the finished reply. Every failure is a `HelixError`."""
+        reply = events = None
+        try:
+            events = self._model.stream(request)
+            async for event in events:
+                match event:
+                    case Delta():
+                        on_delta(self._measured(event.text), event.reasoning)
+                    case CallDelta():
+                        self._measured(event.text)
+                    case Usage():
+                        self.billed = event
+                    case _:
+                        reply = event
+                        self.billed = replace(reply.usage, requests=reply.usage.requests or 1)
+        except HelixError:
+            raise
+        except BaseException as error:
+            if must_propagate(error):
+                raise
+            if isinstance(error, ConnectionError | TimeoutError):
+                raise ProviderError(f"The model could not be reached: {describe(error)}") from error
+            raise HelixError(f"The model raised {describe(error)}") from error
+        finally:
+            if close := getattr(events, "aclose", None):
+                await close()
+        if reply is None:
+            raise ProviderError("The model's stream ended before its reply did.")
+        return reply
+
+    def _measured(self, piece: str) -> str:
+        """Return a piece as it is stored, or raise if it takes the reply over its limit."""
+        text = clean_text(piece)
+        self._bytes += len(dumps(text)) - len('""')
+        if self._bytes > self._max_bytes:
+            self.billed = Usage(requests=1)  # The provider tells the tokens only at the end.
+            SizeCheck("The model's reply so far", "step", self._session_id).check(
+                self._bytes, self._max_bytes
+            )
+        return text
+
+
+def wait_after(failure: HelixError, retries: int) -> float | None:
+    """The seconds to wait before the next try, or `None` if there should be none."""
+    if not failure.retryable:
+        return None
+    if isinstance(failure, ProviderError) and failure.retry_after:
+        return failure.retry_after if failure.retry_after <= _LONGEST_RETRY_AFTER_SECONDS else None
+    backoff: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # A float cannot hold every power.
+    return min(backoff, _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
