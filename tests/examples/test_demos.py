@@ -52,6 +52,20 @@ def test_the_extraction_is_typed_and_corrected():
     assert "Invoice 2041 is due on 01 March 2027." in output
 
 
+def test_the_research_outgrows_its_window_and_its_report_has_the_signal_and_the_steer():
+    output = output_of("long_research")
+    marks = [
+        "Cleared",
+        "Summarised",
+        "is paused",
+        "report.md",
+        "80 degrees wins",
+        "The lab prefers",
+        "Mention the",
+    ]
+    assert re.search(".*".join(marks), output, re.DOTALL), output
+
+
 def test_the_index_lists_every_example():
     listed = set(re.findall(r"^\| \[`(\w+)`\]", (EXAMPLES / "README.md").read_text(), re.MULTILINE))
     assert listed == {path.name for path in EXAMPLES.iterdir() if path.is_dir() and path.name[0] not in "._"}
