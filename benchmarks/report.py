@@ -8,11 +8,13 @@ from functools import partial
 from benchmarks.peers import FLOOR, OURS, PEERS
 from benchmarks.results import Results
 from benchmarks.sections import (
+    BILLS,
     CALLS,
     LARGE,
     ORDERS,
     PLACES,
     RUN_MARKS,
+    SDKS,
     SMALL,
     STATE_KILOBYTES,
     STREAMS,
@@ -50,6 +52,16 @@ _CALLS = {
     f"calls{calls}.{side}": f"{calls:,} calls: {_TIMES[side]}"
     for side in ("cpu_ms", "postgres_ms")
     for calls in CALLS
+}
+_LONG_TASK = {
+    f"{place}.{figure}": f"{step}: {title}"
+    for figure, title in (("wall_ms", "wall time, ms"), ("cpu_ms", "Python CPU, ms"), ("mb", "memory, MB"))
+    for place, step in (("first", "Step 500"), ("last", "Step 5,000"))
+} | {"summaries": "Summaries", "refused": "Requests refused"}
+_COLD = {
+    f"{way}.at{length}_ms": f"`{title}` on {length:,} messages, ms"
+    for way, title in (("run", "run"), ("chat", "/chat"))
+    for length in (SMALL, LARGE)
 }
 _MARKED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
 
@@ -206,6 +218,20 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
     "call_cpu": partial(_by_subject, "call_cpu", {order: order.title() for order in ORDERS}, _CALLS),
     "turns": partial(_by_peer, "turns", _places("Turn") | {"added_mb": "Memory added, MB"}),
     "memory": partial(_by_peer, "memory", {f"at{mark}.mb": f"{mark:,} runs, MB" for mark in RUN_MARKS}),
+    "long_task": partial(_by_subject, "long_task", SDKS, _LONG_TASK),
+    "cold": partial(_by_subject, "cold", SDKS, _COLD),
+    "attachments": partial(
+        _by_subject,
+        "attachments",
+        SDKS,
+        {"before_mb": "Before, MB", "after_mb": "After, MB", "peak_mb": "Peak, MB"},
+    ),
+    "bills": partial(
+        _by_subject,
+        "bills",
+        {subject: subject for subject in BILLS},
+        {"input": "Input tokens", "cached_percent": "Read from the cache, %", "dollars": "Bill, $"},
+    ),
     "machine": _machine,
 }
 

@@ -30,6 +30,21 @@ IDLE_REPLICAS = {
     "400 agents with `QueueLimits`": {"agents": 400, "queues": True},
 }
 TIMERS_TOGETHER = 1000
+SDKS = {"anthropic": "Anthropic", "openai": "OpenAI"}
+LONG_TASK = 5000
+BILLS = {
+    f"{SDKS[sdk]}: {title}": {"sdk": sdk, "runtime": runtime, "caching": caching}
+    for sdk, title, runtime, caching in [
+        ("anthropic", "helix-dbos", "helix", False),
+        ("anthropic", "LangGraph", "langgraph", False),
+        ("anthropic", "LangGraph, with its caching middleware", "langgraph", True),
+        ("anthropic", "Pydantic AI", "pydantic-ai", False),
+        ("anthropic", "Pydantic AI, with `cache`", "pydantic-ai", True),
+        ("openai", "helix-dbos", "helix", False),
+        ("openai", "LangGraph", "langgraph", False),
+        ("openai", "Pydantic AI", "pydantic-ai", False),
+    ]
+}
 IDLE_READERS = "1,000 waiting readers"
 
 
@@ -117,6 +132,16 @@ def _writers(lab: Lab) -> Trials:
             yield order, lab.trial("states:many_writers", sequential=order == "sequential", counts=CALLS)
 
 
+def _each_sdk(workload: str, lab: Lab, **options: Any) -> Trials:
+    for sdk in SDKS:
+        yield sdk, lab.trial(workload, sdk=sdk, **options)
+
+
+def _bills(lab: Lab) -> Trials:
+    for subject, options in BILLS.items():
+        yield subject, lab.trial("bills:bill", steps=200, **options)
+
+
 SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "serial": lambda lab: lab.compare("workloads:serial", list(PEERS), 3 * lab.rounds, steps=100, turns=100),
     "concurrent": lambda lab: lab.compare(
@@ -148,5 +173,9 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "call_memory": _readers,
     "call_cpu": _writers,
     "turns": lambda lab: lab.repeat("growth:long_session", lab.few_rounds, places=PLACES),
+    "long_task": partial(_each_sdk, "context:long_task", steps=LONG_TASK, large_every=500),
+    "cold": partial(_each_sdk, "context:cold_turns", lengths=[SMALL, LARGE], turns=15),
+    "attachments": partial(_each_sdk, "context:attachments", count=20),
+    "bills": _bills,
     "memory": lambda lab: lab.repeat("growth:many_runs", 1, marks=RUN_MARKS),
 }

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 from benchmarks.peers import FASTEST, FLOOR, OURS, RIVALS
 from benchmarks.results import Results
-from benchmarks.sections import CALLS, IDLE_READERS, LARGE, ORDERS, RUN_MARKS, SMALL, STREAMS, TIMERS_TOGETHER
+from benchmarks.sections import (
+    CALLS,
+    IDLE_READERS,
+    LARGE,
+    ORDERS,
+    RUN_MARKS,
+    SDKS,
+    SMALL,
+    STREAMS,
+    TIMERS_TOGETHER,
+)
 from benchmarks.states import STATE_TYPES
 
 Reading = Callable[[Results], float]
@@ -214,6 +224,33 @@ TARGETS = [
         _ours("together", "once"),
         "at least",
         TIMERS_TOGETHER,
+    ),
+    Target(
+        "Step 5,000 in a 32,000-token window, over step 500, for the worse SDK",
+        _worst("long_task", SDKS, "last.wall_ms", "first.wall_ms"),
+        "at most",
+        1.1,
+    ),
+    Target("Memory then, over at step 500", _worst("long_task", SDKS, "last.mb", "first.mb"), "at most", 1.1),
+    Target(
+        "Input tokens read from the cache over 200 steps, in %",
+        lambda results: min(
+            results.median("bills", f"{sdk}: helix-dbos", "cached_percent") for sdk in SDKS.values()
+        ),
+        "at least",
+        90,
+    ),
+    *(
+        Target(
+            f"A cold turn {how} on {LARGE:,} messages, over on {SMALL}",
+            _worst("cold", SDKS, f"{way}.at{LARGE}_ms", f"{way}.at{SMALL}_ms"),
+            "at most",
+            1.5,
+        )
+        for way, how in (("run", "by `run`"), ("chat", "through `/chat`"))
+    ),
+    Target(
+        "Memory after twenty 5 MB attachments, in MB", _worst("attachments", SDKS, "after_mb"), "under", 200
     ),
     Target("Turn 1,000, over turn 10", _within("turns", "at1000.wall_ms", "at10.wall_ms"), "at most", 1.5),
     Target(

@@ -1,11 +1,24 @@
 """The benchmarks still run, at tiny sizes, and the published page is what their results make."""
 
 import json
+import os
 import sys
 
 import pytest
 
-from benchmarks import growth, idle, mail, neighbours, report, states, stopping, streaming, workloads
+from benchmarks import (
+    bills,
+    context,
+    growth,
+    idle,
+    mail,
+    neighbours,
+    report,
+    states,
+    stopping,
+    streaming,
+    workloads,
+)
 from benchmarks.__main__ import CHART, PAGE, PUBLISHED
 from benchmarks.chart import chart
 from benchmarks.peers import FASTEST, OURS
@@ -114,6 +127,23 @@ async def test_a_replica_and_its_readers_are_measured_at_rest(helix_database_url
     replica = await idle.replica(helix_database_url, agents=2, queues=True, seconds=1)
     readers = await idle.readers(helix_database_url, count=3, seconds=1)
     assert min(replica["statements"], replica["threads"], readers["statements"]) > 0
+
+
+@on_linux
+@pytest.mark.parametrize("sdk", ["anthropic", "openai"])
+async def test_long_sessions_are_measured_through_each_sdk(
+    helix_database_url, lab_database_url, monkeypatch, sdk
+):
+    monkeypatch.setattr(
+        "os.environ", os.environ | {"no_proxy": "127.0.0.1"}
+    )  # The trials point the SDKs at a server.
+    monkeypatch.setattr(context, "SMALL_WINDOW", 4000)
+    task = await context.long_task(helix_database_url, sdk=sdk, steps=60, large_every=60)
+    assert task["summaries"] > 0 == task["refused"]
+    assert (await context.attachments(helix_database_url, sdk=sdk, count=1))["after_mb"] > 0
+    assert len(await context.cold_turns(lab_database_url, sdk=sdk, lengths=[20], turns=1)) == 2
+    bill = await bills.bill(helix_database_url, runtime="helix", sdk=sdk, steps=30, caching=False)
+    assert 85 < bill["cached_percent"] < 100 and bill["dollars"] > 0
 
 
 @on_linux
