@@ -99,7 +99,9 @@ async def long_task(url: str, *, sdk: str, steps: int, large_every: int) -> Figu
     for place, runner in (("first", short), ("last", long)):
         for name in ("wall_ms", "cpu_ms"):
             figures[f"{place}.{name}"] = statistics.mean(step[name] for step in runner.steps[-tenth:])
-    return figures | {"first.mb": long.steps[tenth - 1]["mb"], "last.mb": long.steps[-1]["mb"]}
+    for place, end in (("first", short_steps), ("last", steps)):
+        figures[f"{place}.mb"] = statistics.mean(step["mb"] for step in long.steps[end - tenth : end])
+    return figures
 
 
 async def attachments(url: str, *, sdk: str, count: int) -> Figures:
