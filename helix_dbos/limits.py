@@ -75,8 +75,14 @@ class Usage:
     @staticmethod
     def from_json(body: JsonObject | None) -> "Usage":
         """Read what `to_json` wrote."""
-        names = ("requests", "inputTokens", "outputTokens", "cachedTokens")
-        return Usage(*(int(body.get(name, 0)) for name in names)) if body else Usage()
+        if not body:
+            return Usage()
+        return Usage(
+            int(body.get("requests", 0)),
+            int(body.get("inputTokens", 0)),
+            int(body.get("outputTokens", 0)),
+            int(body.get("cachedTokens", 0)),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

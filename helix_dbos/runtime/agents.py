@@ -52,13 +52,13 @@ class Toolbox:
 
         It is done before the reply is stored, so that hooks and approvers see what the tool will get.
         """
-        parts = [
-            replace(part, arguments=tool.arguments.decoded(part.arguments))
-            if isinstance(part, ToolCall) and (tool := self.by_name.get(part.tool_name))
-            else part
-            for part in reply.parts
-        ]
-        return replace(reply, parts=tuple(parts))
+        parts = tuple(self._decoded(part) if isinstance(part, ToolCall) else part for part in reply.parts)
+        return reply if parts == reply.parts else replace(reply, parts=parts)
+
+    def _decoded(self, call: ToolCall) -> ToolCall:
+        tool = self.by_name.get(call.tool_name)
+        arguments = tool.arguments.decoded(call.arguments) if tool else call.arguments
+        return call if arguments is call.arguments else replace(call, arguments=arguments)
 
 
 class LoadedAgent:

@@ -142,6 +142,9 @@ def span(operation: str, subject: str, attributes: Mapping[str, object], *, cont
 @contextmanager
 def chat(model_name: str, request: ModelRequest, session_id: str, *, content: bool) -> Iterator[Span]:
     """The span of one request to a model."""
+    if _tracer() is None:
+        yield _NO_SPAN
+        return
     model, attributes = _model_attributes(model_name)
     attributes |= {f"gen_ai.request.{name}": request.settings.get(name) for name in _REQUEST_SETTINGS}
     attributes["gen_ai.request.stream"] = True

@@ -190,9 +190,9 @@ def number(session: Session, chunks: Sequence[NewChunk]) -> Batch:
         if chunk.cursor:
             cursors[chunk.cursor[0]] = chunk.cursor[1]
         lines.append(dumps(body).decode())
-    return Batch(
-        session.head + 1, lines, replace(progress, usage=usage, unfinished=unfinished, cursors=cursors)
-    )
+    if (usage, unfinished, cursors) != (progress.usage, progress.unfinished, progress.cursors):
+        progress = replace(progress, usage=usage, unfinished=unfinished, cursors=cursors)
+    return Batch(session.head + 1, lines, progress)
 
 
 def _is_own_delta(chunk: NewChunk) -> bool:

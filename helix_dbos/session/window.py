@@ -74,8 +74,10 @@ class Window:
         return self.messages[position - self.base]
 
     def append(self, message: Message) -> None:
-        self.facts |= dict.fromkeys(facts_of(self._session_id, message), self.end)
-        self.call_ids.update(call.tool_call_id for call in message.calls)
+        for fact in facts_of(self._session_id, message):
+            self.facts[fact] = self.end
+            if fact.kind == "call":
+                self.call_ids.add(fact.name)
         self.note(message)
         self.messages.append(message)
 

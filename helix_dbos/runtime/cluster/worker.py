@@ -1,8 +1,8 @@
 """The runs that this process holds: how many it takes, feeding their workflows, and handing them over."""
 
 import asyncio
-import concurrent.futures
 import contextvars
+import queue
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -165,10 +165,10 @@ class Worker:
 
     def _on_loop(self, work: Callable[[], Coroutine[Any, Any, T]], context: contextvars.Context) -> T | None:
         """Wait for work on the event loop. `None` if the worker has shut down."""
-        done: concurrent.futures.Future[T | None] = concurrent.futures.Future()
+        done: queue.SimpleQueue[T | None] = queue.SimpleQueue()
 
         def report(task: asyncio.Task[T]) -> None:
-            done.set_result(None if task.cancelled() or task.exception() else task.result())
+            done.put(None if task.cancelled() or task.exception() else task.result())
 
         try:
             self._loop.call_soon_threadsafe(
@@ -177,8 +177,8 @@ class Worker:
         except RuntimeError:
             return None
         while not self._loop.is_closed():
-            with suppress(TimeoutError):
-                return done.result(timeout=2)
+            with suppress(queue.Empty):
+                return done.get(timeout=2)
         return None
 
     async def _take_from_queue(self, lease: Lease, agent: str, child: bool) -> Runner | None:

@@ -70,7 +70,8 @@ def _checked_call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     # An unusual id may mean something to its model. One that was only repeated stays renamed for all.
     given = call.tool_call_id
     original = {ORIGINAL_ID: given} if given and given != _safe_id(given) else {}
-    provider = to_json_object({**(call.provider or {}), **original}, "The model's reply") or None
+    extras = {**(call.provider or {}), **original}
+    provider = to_json_object(extras, "The model's reply") if extras else None
     try:
         if cut:
             raise InvalidInputError(_CUT)
