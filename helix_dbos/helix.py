@@ -110,7 +110,8 @@ class Helix:
         session_factory: Makes `ctx.db`, such as the app's `async_sessionmaker` on the same database.
         worker: If false, this process starts, answers and reads runs, but executes none.
         max_concurrent_runs: Root runs at once in this process. The rest wait in the database, for any replica.
-        max_parallel_calls: How many calls of one reply run at once. The rest take turns.
+        max_parallel_calls: How many calls of one reply run at once. By default 32, or fewer beside a
+            large state. The rest take turns.
         max_depth: How deep children may nest.
         pool_size: Connections for the store, and as many again for transactional tools.
         database_timeout: Seconds after which a silent statement counts as a lost connection.
@@ -134,7 +135,7 @@ class Helix:
         session_factory: "Callable[[], AsyncSession] | None" = None,
         worker: bool = True,
         max_concurrent_runs: int = 256,
-        max_parallel_calls: int = 32,
+        max_parallel_calls: int | None = None,
         max_depth: int = 5,
         pool_size: int = 10,
         database_timeout: float = 15.0,

@@ -26,7 +26,7 @@ class Settings:
     session_factory: Callable[[], Any] | None
     worker: bool
     max_concurrent_runs: int
-    max_parallel_calls: int
+    max_parallel_calls: int | None
     max_depth: int
     pool_size: int
     database_timeout: float
@@ -42,8 +42,10 @@ class Settings:
         check_schema(self.schema)
         if not isinstance(self.limits, StoreLimits):
             raise InvalidInputError("limits must be a StoreLimits.")
-        for name in ("max_concurrent_runs", "max_parallel_calls", "max_depth", "pool_size"):
+        for name in ("max_concurrent_runs", "max_depth", "pool_size"):
             check_count(getattr(self, name), name)
+        if self.max_parallel_calls is not None:
+            check_count(self.max_parallel_calls, "max_parallel_calls")
         for name in ("database_timeout", "failover_after", "hung_after"):
             check_seconds(getattr(self, name) or 0, name)
         if self.drain_timeout is None:

@@ -21,8 +21,12 @@ from helix_dbos.session.model import Question
 from helix_dbos.session.planners.steps import parallel_groups
 from helix_dbos.session.planners.writes import GroupStates
 from helix_dbos.tools import Tool
+from helix_dbos.values.json import dumps
 
 _CANCEL_GRACE_SECONDS = 0.25
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 32
+_STATE_BYTES_AT_ONCE = 10_000_000
+"""Of JSON, for all the calls that are running. As pydantic models, that takes about 130 MB."""
 
 
 class Dispatcher:
@@ -32,7 +36,6 @@ class Dispatcher:
         self._scope = scope
         self._tools = toolbox.by_name
         self._executors = executors
-        self._at_once = scope.settings.max_parallel_calls
         self._failures: list[HelixError | RunFailure] = []
 
     def ready_to_start(self, calls: Sequence[ToolCall]) -> list[str]:
@@ -40,7 +43,7 @@ class Dispatcher:
         return [
             call.tool_call_id
             for group in parallel_groups(calls, self._tools)[:1]
-            for call in group[: self._at_once]
+            for call in group[: self._at_once(len(group))]
             if (tool := self._tools.get(call.tool_name)) and self._executor_of(tool).starts_with_reply
             if tool.requires_approval is False and call.problem is None
         ]
@@ -79,6 +82,15 @@ class Dispatcher:
         finally:
             recorder.close()
 
+    def _at_once(self, calls: int) -> int:
+        """How many of so many calls may run together. Each may copy the state, so a large one allows fewer."""
+        if bound := self._scope.settings.max_parallel_calls:
+            return min(calls, bound)
+        if calls <= _FEWEST_AT_ONCE:
+            return calls
+        copies = _STATE_BYTES_AT_ONCE // len(dumps(self._scope.session.state))
+        return min(calls, max(copies, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+
     def _finishes_run(self, call: ToolCall) -> bool:
         result = self._scope.session.result_of(call)
         return bool(result and result.metadata.get(OUTPUT))
@@ -102,7 +114,7 @@ class Dispatcher:
             begun.append(task)
 
         try:
-            for _ in range(min(self._at_once, len(waiting))):
+            for _ in range(self._at_once(len(waiting))):
                 begin_next()
             while running:
                 running.remove(task := await ended.get())

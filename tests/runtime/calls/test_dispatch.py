@@ -54,6 +54,22 @@ async def test_32_calls_run_at_once_and_only_they_have_start_marks(serve, url):
     assert (work.most_at_once, len(work.begun)) == (32, 80)
 
 
+@pytest.mark.parametrize(
+    ("size", "bound", "at_once"), [(1_100_000, None, 9), (6_000_000, None, 4), (1_100_000, 11, 11)]
+)
+async def test_fewer_calls_run_at_once_beside_a_large_state_unless_the_app_says(
+    serve, url, size, bound, at_once
+):
+    work = Jobs(12)
+    helix = await serve(work.agent, max_parallel_calls=bound)
+    run = await helix.start(work.agent, "go", state={"notes": "x" * size})
+    await work.have_begun(at_once)
+    assert count(url, "helix.agent_staging") == at_once
+    work.open_all()
+    assert (await run.result()).state["done"] == list(range(12))
+    assert work.most_at_once == at_once
+
+
 async def test_a_call_that_waited_starts_from_the_same_state_as_the_first(serve):
     def job(ctx: ToolContext, number: int):
         ctx.state[f"saw{number}"] = len(ctx.state)
@@ -154,7 +170,7 @@ async def test_a_closing_process_finishes_the_running_calls_and_leaves_the_waiti
     assert (first.begun, sorted(second.begun)) == ([0, 1], [2, 3, 4])
 
 
-@pytest.mark.parametrize("bound", [0, -1, 1.5, None])
+@pytest.mark.parametrize("bound", [0, -1, 1.5, "8"])
 def test_a_bound_that_is_no_count_is_refused(bound):
     with pytest.raises(InvalidInputError, match="max_parallel_calls"):
         Helix("postgresql://localhost/unused", max_parallel_calls=bound)
