@@ -33,6 +33,8 @@ _STORED_IN_OUR_FIELDS = {"part_kind", "content", "tool_name", "tool_call_id", "a
 # These tell a provider whether a reply's signatures and ids are its own.
 _ORIGIN_FIELDS = ("provider_name", "canonical_system", "model_name", "provider_response_id", "history_digest")
 _UNUSED_DETAILS = ("timestamp", "finish_reason", "logprobs")
+_EMPTY_FILE = "[The file is empty.]"
+"""Providers refuse a blank block."""
 _URL_KINDS: dict[str, Any] = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl}
 
 
@@ -88,7 +90,7 @@ def _readable(item: ai.UserContent) -> ai.UserContent:
     if not isinstance(item, ai.BinaryContent) or item.is_image or item.is_audio or item.is_video:
         return item
     if TEXT_TYPE.match(item.media_type):
-        return item.data.decode(errors="replace")
+        return text if (text := item.data.decode(errors="replace")).strip() else _EMPTY_FILE
     if item.media_type in get_args(ai.DocumentMediaType):
         return item
     return f"[A file of the type {item.media_type} cannot be shown to you.]"
@@ -96,7 +98,9 @@ def _readable(item: ai.UserContent) -> ai.UserContent:
 
 def _attachment(file: File) -> ai.UserContent:
     if file.url is None:
-        return ai.BinaryContent(file.data or b"", media_type=file.media_type, identifier=file.filename)
+        if not file.data:
+            return _EMPTY_FILE
+        return ai.BinaryContent(file.data, media_type=file.media_type, identifier=file.filename)
     if file.url.startswith("data:"):
         data = ai.BinaryContent.from_data_uri(file.url).data
         return ai.BinaryContent(data, media_type=file.media_type, identifier=file.filename)

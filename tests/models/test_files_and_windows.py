@@ -38,6 +38,15 @@ async def test_a_file_that_only_some_models_take_is_sent_or_named(server, model,
     assert ENCODED in json.dumps(server.requests[0]) or media_type in json.dumps(server.requests[0])
 
 
+@pytest.mark.parametrize(
+    ("media_type", "data"), [("text/csv", b""), ("text/csv", b" \n"), ("image/png", b"")]
+)
+async def test_an_empty_file_is_sent_as_a_note(server, model, media_type, data):
+    server.answer(Turn("Sun"))
+    await ask(model, *returning(File(media_type=media_type, data=data)), tools=TOOLS)
+    assert "The file is empty." in json.dumps(server.requests[0])
+
+
 @only("chat")
 async def test_a_model_that_takes_no_images_is_told_so(server):
     server.answer(Turn("Sun"))
