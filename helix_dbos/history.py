@@ -1,19 +1,21 @@
 """What a provider requires of a history, and a trimmer that keeps to it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count
-from helix_dbos.messages import HIDDEN, INTERRUPTED, OUTPUT, File, Message, Text, part_to_json
+from helix_dbos.messages import FILES_LEFT_OUT, HIDDEN, INTERRUPTED, OUTPUT, File, Message, Text, part_to_json
 from helix_dbos.values.json import dumps
 
 History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable[Sequence[Message]]]
 
 BYTES_PER_TOKEN = 3  # Cautious: English prose is nearer four.
 TOKENS_PER_FILE = 1500
+SUMMARY_ID = "summary"
+"""The id of the message that a compacted history begins with."""
 _FEWEST_TO_JUMP = 12
 """Of fewer messages than this, none can be spared for the cache's sake."""
 
@@ -45,18 +47,35 @@ def history_problem(messages: Sequence[Message]) -> str | None:
     return "it ends with an assistant message" if messages[-1].role == "assistant" else None
 
 
-def without_unread_files(messages: Sequence[Message]) -> list[Message] | None:
-    """Put a note in place of each file that a tool returned, or that got no reply before the user wrote again.
+def suspect_files(messages: Sequence[Message]) -> list[str]:
+    """The ids of the messages whose files a refused request should be tried without.
 
-    Returns `None` if there is no such file.
+    First come files that no reply has followed: a tool's newest, and a user's that they wrote again after.
+    Then come all the others that tools returned.
     """
-    lighter, overtaken, changed = list(messages), False, False
-    for index, message in reversed(list(enumerate(messages))):
-        if (overtaken or message.role == "tool") and message.files:
-            parts = tuple(_left_out(part) if isinstance(part, File) else part for part in message.parts)
-            lighter[index], changed = replace(message, parts=parts), True
+    unread: list[str] = []
+    replied = overtaken = False
+    for message in reversed(messages):
+        if (overtaken or (message.role == "tool" and not replied)) and message.files:
+            unread.append(message.id)
+        replied |= message.role == "assistant"
         overtaken = message.role == "user" and (overtaken or _is_from_user(message))
-    return lighter if changed else None
+    return unread or [message.id for message in messages if message.role == "tool" and message.files]
+
+
+def refused_files(messages: Sequence[Message]) -> set[str]:
+    """The ids of the messages whose files the model has refused before."""
+    return {refused for message in messages for refused in message.metadata.get(FILES_LEFT_OUT, ())}
+
+
+def without_files(messages: Sequence[Message], ids: Collection[str]) -> list[Message]:
+    """Put a note in place of each file of the messages that have these ids."""
+
+    def lighter(message: Message) -> Message:
+        parts = tuple(_left_out(part) if isinstance(part, File) else part for part in message.parts)
+        return replace(message, parts=parts)
+
+    return [lighter(message) if message.id in ids else message for message in messages]
 
 
 def _left_out(file: File) -> Text:
@@ -68,7 +87,8 @@ def trim_history(*, max_messages: int | None = None, max_tokens: int | None = No
 
     A call is never parted from its result. The newest exchange is always sent, even if it passes a limit.
     So is the task of the oldest kept message: what the user asked for, and what they added before the agent
-    had finished. Tokens are estimated from size. The cut moves in jumps, so that a provider's cache lasts.
+    had finished, and a compaction's summary. Tokens are estimated from size.
+    The cut moves in jumps, so that a provider's cache lasts.
     """
     if max_messages is None and max_tokens is None:
         raise InvalidInputError("trim_history needs max_messages, max_tokens or both.")
@@ -122,9 +142,9 @@ class _Trim:
             place = max(range(cut, (cut + len(messages)) // 2), key=_roundness)
             cut = next((index for index in cuts if place <= index < newest), newest)
         kept = [*(messages[index] for index in self._reminders(cut, recalled)), *messages[cut:]]
-        return (
-            kept if kept[0].role == "user" else [messages[0], *kept]
-        )  # A thread may open with an appended reply.
+        lacks_summary = messages[0].id == SUMMARY_ID != kept[0].id
+        # A thread may open with an appended reply.
+        return [messages[0], *kept] if lacks_summary or kept[0].role != "user" else kept
 
     def _fits(self, indexes: Sequence[int], count: int = 0, tokens: int = 0) -> bool:
         """Whether the limits hold these messages, beside `count` others of `tokens` in all."""

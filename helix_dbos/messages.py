@@ -40,6 +40,8 @@ APPENDED = "helixAppended"
 """Metadata: the app added this message with `append`. It asked for no reply, and no model wrote it."""
 LARGE_RESULT = "helixLargeResult"
 """Metadata: this tool message has only its result's beginning. The whole is stored apart, as `{digest, size, json}`."""
+FILES_LEFT_OUT = "helixFilesLeftOut"
+"""Metadata: the model gave this reply only once the files of the messages with these ids were left out."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 

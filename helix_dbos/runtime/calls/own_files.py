@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from helix_dbos.errors import InvalidInputError
+from helix_dbos.errors import InvalidInputError, NotFoundError
 from helix_dbos.files import FileInfo
 from helix_dbos.messages import File
 from helix_dbos.results import MAX_PAGE
@@ -95,8 +95,14 @@ class OwnFiles:
         """`written` is what this call had done to the file before deleting it, or `False` if nothing."""
         if written is None:
             raise files.no_file(self._scope.session.id, name)
-        if written is False:
+        if written is not False:
+            return
+        try:
             await through_outages(partial(files.find_file, self._scope.db, self._scope.session.id, name))
+        except NotFoundError:
+            if self._written.get(name, False) is None:
+                del self._written[name]  # Or it would delete what a parallel call puts.
+            raise
 
     async def _get(self, name: str) -> File:
         if name not in self._written:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from helix_dbos.history import refused_files, without_files
 from helix_dbos.messages import Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.results import RunResult
@@ -34,6 +35,7 @@ class _SentFiles:
     async def prepare_request(self, request: ModelRequest) -> ModelRequest:
         if not self._scope.session.history.had_files:
             return request
+        request = replace(request, messages=without_files(request.messages, refused_files(request.messages)))
         stored = [message for message in request.messages if stored_apart(message, results=False)]
         await self._hold_only(stored)
         sent = self._sent

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError
-from helix_dbos.history import without_unread_files
+from helix_dbos.history import suspect_files, without_files
 from helix_dbos.limits import Usage
-from helix_dbos.messages import Message
+from helix_dbos.messages import FILES_LEFT_OUT, Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.run.scope import Scope
@@ -23,9 +23,11 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
     """Get the next reply. By the time it returns, the buffered stream shows that reply's text and no other."""
     request = await _request(scope, toolbox, demand)
     retries, mended = 0, False
+    refused: list[str] = []
     while True:
         try:
-            return await Attempt(scope).run(request)
+            reply = await Attempt(scope).run(request)
+            return replace(reply, metadata=reply.metadata | {FILES_LEFT_OUT: refused}) if refused else reply
         except HelixError as failure:
             wait = wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None
             if wait is not None:
@@ -36,10 +38,11 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
             elif not mended and await _mend(scope, failure):
                 _check_another_request(scope, failure)
                 request, mended = await _request(scope, toolbox, demand), True
-            elif failure.code in _A_FILE_MAY_CAUSE and (lighter := without_unread_files(request.messages)):
+            elif failure.code in _A_FILE_MAY_CAUSE and (suspects := suspect_files(request.messages)):
                 _check_another_request(scope, failure)
                 scope.log.warning("The request is made again without some of its files: %s", failure)
-                request = replace(request, messages=lighter)
+                request = replace(request, messages=without_files(request.messages, suspects))
+                refused += suspects if failure.code == "provider_rejected" else []
             else:
                 raise
 

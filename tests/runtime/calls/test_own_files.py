@@ -26,6 +26,7 @@ from helix_dbos.store import files
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, history
 from tests.support.scripts import error_of, obedient, plan, rows_of
+from tests.support.waiting import eventually
 from tests.support.windows import Windowed, long_lived
 
 PICTURE = File(media_type="image/png", data=random.Random(0).randbytes(20_000), filename="a.png")
@@ -221,3 +222,46 @@ async def test_large_attachments_leave_the_request_before_it_is_too_heavy_and_a_
         assert sent[-1] == photo and len(sent) < 4
     page = await helix.messages("s")
     assert len(page.items) == 7 and len([message async for message in page.all()]) == 12
+
+
+async def test_a_delete_that_found_nothing_leaves_what_a_parallel_call_puts(serve):
+    async def tidy(ctx: ToolContext) -> None:
+        """Delete the report, if there is one."""
+        with pytest.raises(NotFoundError):
+            await ctx.files.delete("report")
+        looked.set()
+        await eventually(is_written)
+
+    async def is_written():
+        return (await helix.files("s")).items
+
+    async def write(ctx: ToolContext) -> None:
+        """Write the report."""
+        await looked.wait()
+        await ctx.files.put("report", "Done.")
+
+    looked = asyncio.Event()
+    helix = await serve(agent := obedient("clerk", tools=[tidy, write]))
+    rows = await rows_of(helix, agent, [("tidy", {}), ("write", {})], session_id="s")
+    assert not any(row.tool_result.failed for row in rows)
+    assert (await helix.file("s", "report")).data == b"Done."
+
+
+async def test_a_refused_image_is_left_out_from_then_on_and_no_other_is(serve):
+    async def shoot(data: str) -> File:
+        """Take a picture."""
+        return File(media_type="image/png", data=data.encode())
+
+    def script(messages):
+        sent.append([file.data for message in messages for file in message.files])
+        if b"corrupt" in sent[-1]:
+            raise ProviderError("Could not process the image.", code="provider_rejected")
+        last = messages[-1]
+        return Reply(calls=[Call("shoot", {"data": last.text})]) if last.role == "user" else Reply("Seen.")
+
+    sent = []
+    for data in ("first", "corrupt", "last"):
+        helix = await serve(Agent("agent", model=ScriptedModel(script), tools=[shoot]))
+        (await helix.run("agent", data, session_id="s")).raise_for_status()
+    assert sum(b"corrupt" in files for files in sent) == 1
+    assert sent[-1] == [b"first", b"last"]
