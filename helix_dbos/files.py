@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.messages import File, clean_file
+from helix_dbos.messages import File, Part, clean_file
 from helix_dbos.values.json import Json
 
 TEXT_TYPE = re.compile(r"text/|application/(.*\+)?(json|xml|yaml)\b")
@@ -62,6 +62,11 @@ class WithFiles:
                     f"Beside a File, a result may only list text, not {type(item).__name__}."
                 )
         return WithFiles("\n".join(item if isinstance(item, str) else mention(item) for item in items), files)
+
+
+def is_text(part: Part) -> TypeGuard[File]:
+    """Whether this is a file of text, and not only a link to one."""
+    return isinstance(part, File) and part.url is None and TEXT_TYPE.match(part.media_type) is not None
 
 
 def mention(file: File) -> str:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from helix_dbos.compaction import READ_RESULT
-from helix_dbos.messages import HIDDEN, Message, Text
+from helix_dbos.files import is_text
+from helix_dbos.history import SUMMARY_ID
+from helix_dbos.messages import HIDDEN, LARGE_RESULT, Message, Text
 
 _INTRODUCTION = "The earlier part of this conversation has been replaced by this summary of it:"
 _SHORTEST_CLEARED = 200
@@ -33,11 +35,18 @@ class Compacted:
     @cached_property
     def head(self) -> Sequence[Message]:
         """What is sent ahead of the messages from `base` on."""
-        summary = Message("user", (Text(f"{_INTRODUCTION}\n\n{self.summary}"),), {HIDDEN: True}, "summary")
+        summary = Message("user", (Text(f"{_INTRODUCTION}\n\n{self.summary}"),), {HIDDEN: True}, SUMMARY_ID)
         return (summary, *self.kept) if self.base else ()
 
 
 NOT_COMPACTED = Compacted()
+
+
+def by_reference(message: Message) -> Message:
+    """A message as it is sent while it is new. The text files of a large result are read with the rest of it."""
+    if LARGE_RESULT not in message.metadata:
+        return message
+    return replace(message, parts=tuple(part for part in message.parts if not is_text(part)))
 
 
 def cleared(message: Message) -> Message:

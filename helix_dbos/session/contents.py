@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from helix_dbos.files import is_text, mention
 from helix_dbos.messages import LARGE_RESULT, File, Message, Part, StoredFile
 from helix_dbos.values.json import loads
 
@@ -33,6 +34,19 @@ def without_bytes(message: Message) -> tuple[Message, list[Content]]:
             part = contents[-1].file
         parts.append(part)
     return replace(message, parts=tuple(parts)) if contents else message, contents
+
+
+def text_of(file: File, contents: Mapping[str, bytes]) -> str:
+    """A file as words: its mention and, if it is text, what it says. `contents` has stored bytes by digest."""
+    data = contents.get(file.digest) if isinstance(file, StoredFile) else file.data
+    return f"{mention(file)}\n{data.decode(errors='replace')}" if data and is_text(file) else mention(file)
+
+
+def result_text(message: Message, contents: Mapping[str, bytes]) -> str:
+    """A tool's result, followed by what its text files say."""
+    return "\n".join(
+        [message.tool_result.text, *(text_of(file, contents) for file in message.files if is_text(file))]
+    )
 
 
 def large_result_of(message: Message) -> StoredFile | None:

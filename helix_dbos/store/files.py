@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from helix_dbos.errors import CorruptRowError, NotFoundError
+from helix_dbos.files import is_text
 from helix_dbos.messages import File, Message, StoredFile
 from helix_dbos.session.contents import stored_apart, with_bytes
 from helix_dbos.session.formats import check_row_format, decoding
@@ -36,6 +37,12 @@ async def read_bytes(db: Database, session_id: str, file: StoredFile) -> bytes:
             "Unless the session has just been deleted, restore agent_contents and agent_blobs."
         )
     return content.data
+
+
+async def read_texts(db: Database, session_id: str, messages: Sequence[Message]) -> dict[str, bytes]:
+    """The bytes of these messages' text files, by digest."""
+    files = (file for message in messages for file in stored_apart(message, results=False))
+    return {file.digest: await read_bytes(db, session_id, file) for file in files if is_text(file)}
 
 
 async def find_file(db: Database, session_id: str, name: str) -> StoredFile:

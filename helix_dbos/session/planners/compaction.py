@@ -2,14 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from helix_dbos.files import mention
+from helix_dbos.files import is_text
 from helix_dbos.history import tasks_of
 from helix_dbos.messages import File, Message, Text
-from helix_dbos.session.compacted import Compacted, cleared
+from helix_dbos.session.compacted import Compacted, by_reference, cleared
+from helix_dbos.session.contents import result_text, text_of
 from helix_dbos.session.tokens import (
     MAX_FILE_BYTES,
     Budget,
@@ -49,7 +50,7 @@ class View:
     def catch_up(self) -> None:
         for position in range(self.base + len(self.tail), self.history.end):
             message = self.history.at(position)
-            self.tail.append(cleared(message) if position < self.compacted.cleared else message)
+            self.tail.append(cleared(message) if position < self.compacted.cleared else by_reference(message))
             self.totals.append(self.totals[-1] + estimate(self.tail[-1]))
             self.file_bytes += file_bytes(self.tail[-1])
 
@@ -102,9 +103,13 @@ class CompactionPlanner:
     """Plans for one view as it stands. A cut is an index in the view's tail, and never that of a tool message.
 
     If a request is `due`, even the newest exchange may be summarised, should it not fit by itself.
+    `texts` has the bytes of the view's text files, by digest.
     """
 
-    def __init__(self, view: View, size: Size, budget: Budget, *, due: bool) -> None:
+    def __init__(
+        self, view: View, size: Size, budget: Budget, *, due: bool, texts: Mapping[str, bytes] | None = None
+    ) -> None:
+        self._texts = texts or {}
         self._view, self._tail, self._budget, self._scale = view, view.tail, budget, size.scale
         self._room, self._per_file = size.room(budget), size.per_file
         self._said = [*view.compacted.kept, *view.tail]
@@ -115,9 +120,14 @@ class CompactionPlanner:
         self._cut = self._choose_cut(due)
 
     def _cost(self, message: Message) -> float:
-        """A message's tokens or, if that is more, its files' share of what one request can carry."""
-        share = min(file_bytes(message) / MAX_FILE_BYTES, 0.5)
-        return max(self._scale * estimate(message) + self._per_file * len(message.files), share * self._room)
+        return max(self._tokens(message), self._file_share(message))
+
+    def _tokens(self, message: Message) -> float:
+        return self._scale * estimate(message) + self._per_file * len(message.files)
+
+    def _file_share(self, message: Message) -> float:
+        """Its files' share of the bytes that one request can carry, as that share of the room."""
+        return min(file_bytes(message) / MAX_FILE_BYTES, 0.5) * self._room
 
     def _cost_from(self, cut: int) -> float:
         return self._totals[-1] - self._totals[cut]
@@ -128,11 +138,19 @@ class CompactionPlanner:
         # What the model has yet to read stays even if it is more than `keep`, as far as there is room.
         choices = [cut for cut in self._cuts if cut >= min(earliest, self._unread())]
         fitting = filter(self._leaves_room_for_the_task, choices)
-        return next(fitting, end if due or not choices else choices[-1])
+        return next(fitting, choices[-1] if choices and (not due or self._is_about_files()) else end)
 
-    def _leaves_room_for_the_task(self, cut: int) -> bool:
+    def _is_about_files(self) -> bool:
+        """Whether the user has just sent files that no summary could stand for, with words that fit."""
+        last = self._tail[-1]
+        words = replace(
+            last, parts=tuple(part for part in last.parts if isinstance(part, Text) or is_text(part))
+        )
+        return last.role == "user" and words.parts != last.parts and self._tokens(words) <= self._room / 2
+
+    def _leaves_room_for_the_task(self, cut: int, freed: float = 0) -> bool:
         task = min(sum(map(self._cost, self._task_before(cut))), self._room / 2)
-        return self._longest + task + self._cost_from(cut) <= self._room
+        return self._longest + task + self._cost_from(cut) - freed <= self._room
 
     def _task_before(self, cut: int) -> list[Message]:
         """What the user has said, before a cut, of the task that goes on after it."""
@@ -145,6 +163,19 @@ class CompactionPlanner:
             if (message := self._tail[index]).role == "assistant":
                 return index if message.calls or index == self._cuts[-1] else index + 1
         return 0
+
+    def fits(self) -> bool:
+        return sum(map(self._cost, self._view.compacted.head)) + self._cost_from(0) <= self._room
+
+    def clearing_of_unread(self) -> Compacted | None:
+        """If the newest results do not fit together, clear the first of them. The model can ask for those again."""
+        view, cut, freed = self._view, self._unread(), 0.0
+        results = [index for index in range(cut, len(self._tail)) if self._tail[index].role == "tool"]
+        for index in results[:-1] if self._cut > cut else ():
+            freed += self._cost(self._tail[index]) - self._cost(cleared(self._tail[index]))
+            if self._leaves_room_for_the_task(cut, freed) and view.base + index >= view.compacted.cleared:
+                return replace(view.compacted, cleared=view.base + index + 1, made_at=view.history.end)
+        return None
 
     def clearing(self) -> Compacted | None:
         """The compaction that needs no summary, if one frees enough. As a rule, it clears old results."""
@@ -199,40 +230,47 @@ class CompactionPlanner:
     def _fitted(self, task: Sequence[Message]) -> tuple[Message, ...]:
         """As much of a task as there is room for: its first message, and then the newest."""
         room = self._room - self._longest - self._cost_from(self._cut)
-        left, fitted = min(room, self._room / 2), {}
+        left = left_for_files = min(room, self._room / 2)
+        fitted = {}
         for index in [0, *reversed(range(1, len(task)))][: len(task)]:
-            if self._cost(task[index]) <= left:
+            if self._tokens(task[index]) <= left and self._file_share(task[index]) <= left_for_files:
                 fitted[index] = task[index]
             elif left / self._scale >= 2 * _SHORTEST_KEPT_TOKENS:
                 # Half is left for the others, if there are any.
-                fitted[index] = _shortened(task[index], left / self._scale / min(len(task), 2))
-            left -= self._cost(fitted[index]) if index in fitted else 0
+                fitted[index] = self._shortened(task[index], left / self._scale / min(len(task), 2))
+            if index in fitted:
+                left -= self._tokens(fitted[index])
+                left_for_files -= self._file_share(fitted[index])
         return tuple(fitted[index] for index in sorted(fitted))
 
     def _line(self, message: Message) -> str:
         """A message in the transcript that a summariser reads."""
         if message.role == "tool":
-            result = message.tool_result
-            text = beginning(result.text, self._budget.result)
-            rest = _CUT_SHORT if len(text) < len(result.text) else ""
+            result, whole = message.tool_result, result_text(message, self._texts)
+            text = beginning(whole, self._budget.result)
+            rest = _CUT_SHORT if len(text) < len(whole) else ""
             return f'Result of {result.tool_name} (handle "{result.tool_call_id}"): {text}{rest}'
         author = f" {dumps(message.author).decode()}" if message.author else ""
-        said = [f"{message.role.title()}{author}: {words}"] if (words := _words(message)) else []
+        said = [f"{message.role.title()}{author}: {words}"] if (words := self._words(message)) else []
         calls = [
             f"Assistant called {call.tool_name} with {dumps(call.arguments).decode()}"
             for call in message.calls
         ]
         return "\n".join([*said, *calls])
 
+    def _words(self, message: Message) -> str:
+        parts = (part for part in message.parts if isinstance(part, Text | File))
+        return "\n".join(
+            part.text if isinstance(part, Text) else text_of(part, self._texts) for part in parts
+        )
 
-def _words(message: Message) -> str:
-    parts = (part for part in message.parts if isinstance(part, Text | File))
-    return "\n".join(part.text if isinstance(part, Text) else mention(part) for part in parts)
-
-
-def _shortened(message: Message, tokens: float) -> Message:
-    words = _words(message).removesuffix(_CUT_SHORT)
-    return replace(message, parts=(Text(beginning(words, tokens - _SHORTEST_KEPT_TOKENS / 2) + _CUT_SHORT),))
+    def _shortened(self, message: Message, tokens: float) -> Message:
+        """What the user typed comes first, so that a long file cannot push the question out."""
+        typed_first = sorted(message.parts, key=lambda part: isinstance(part, File))
+        words = self._words(replace(message, parts=tuple(typed_first))).removesuffix(_CUT_SHORT)
+        return replace(
+            message, parts=(Text(beginning(words, tokens - _SHORTEST_KEPT_TOKENS / 2) + _CUT_SHORT),)
+        )
 
 
 def _split(text: str, limit: float) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from helix_dbos import Compaction
-from helix_dbos.history import history_problem
+from helix_dbos.history import TOKENS_PER_FILE, history_problem
 from helix_dbos.messages import HIDDEN, Message, StoredFile, Text, ToolCall, ToolResult
 from helix_dbos.session.compacted import NOT_COMPACTED
 from helix_dbos.session.planners.compaction import CompactionPlanner, View
@@ -37,9 +37,14 @@ def compacted_for_a_request(view, budget, dice):
     if not (size.exceeds(budget) or view.file_bytes > MAX_FILE_BYTES):
         return view.compacted
     planner = CompactionPlanner(view, size, budget, due=True)
+    if clearing := planner.clearing_of_unread():
+        view = View(view.history, clearing)
+        if (planner := CompactionPlanner(view, size, budget, due=True)).fits():
+            return clearing
     if clearing := planner.clearing():
         return clearing
-    pieces = planner.pieces()
+    if not (pieces := planner.pieces()):
+        return view.compacted
     for piece in pieces:
         assert all(tokens_in(text) + 2 * piece.longest <= budget.piece + 5 for text in piece.transcripts)
         # A summariser may fail after any piece, so each has to leave a history that can be sent.
@@ -61,7 +66,10 @@ def test_no_request_is_one_that_a_strict_provider_would_refuse(seed):
             history.advance(max(compacted.start, history.base))
             view = View(history, compacted)
             assert history_problem([*compacted.head, *view.tail]) is None
-            assert view.measure(100).tokens <= 1.05 * budget.at and view.file_bytes <= 1.05 * MAX_FILE_BYTES
+            # A picture that the user has just sent goes to the model even if it is over the budget.
+            pictures = len(whole[-1].files) if len(view.tail) == 1 else 0
+            assert view.measure(100).tokens <= 1.05 * budget.at + pictures * TOKENS_PER_FILE
+            assert view.file_bytes <= 1.05 * MAX_FILE_BYTES
             assert [message.id for message in view.tail] == [
                 message.id for message in whole[compacted.base :]
             ]
@@ -82,6 +90,25 @@ def test_a_document_that_the_provider_counted_as_large_is_what_gets_summarised()
     view = View(Window("s", [paper, reply, Message("user", (Text("Next."),))]), NOT_COMPACTED)
     [piece] = CompactionPlanner(view, view.measure(0), Budget.of(Compaction(), None, None), due=True).pieces()
     assert (piece.compacted.base, piece.compacted.kept[0].files) == (1, [])
+
+
+def test_a_large_attachment_leaves_room_for_a_steer():
+    paper = Message("user", (StoredFile(media_type="application/pdf", digest="d", size=11_000_000),))
+    steer, messages = Message("user", (Text("In French."),)), [paper]
+    for number in range(40):
+        messages.append(Message("assistant", (ToolCall(f"c{number}", "t", {}),)))
+        messages += [
+            Message("tool", (ToolResult(f"c{number}", "t", "word " * 200),)),
+            *[steer] * (number == 1),
+        ]
+    view, budget = (
+        View(Window("s", messages), NOT_COMPACTED),
+        Budget.of(Compaction(at_tokens=12_000), None, None),
+    )
+    assert CompactionPlanner(view, view.measure(0), budget, due=True).pieces()[-1].compacted.kept == (
+        paper,
+        steer,
+    )
 
 
 def test_a_requests_size_is_the_providers_last_count_and_what_has_come_since():

@@ -14,6 +14,7 @@ from helix_dbos.session.model import Session
 from helix_dbos.session.planners.compaction import CompactionPlanner, Piece, Size, View
 from helix_dbos.session.tokens import SMALLEST_WINDOW, Budget
 from helix_dbos.store.database import Database
+from helix_dbos.store.files import read_texts
 from helix_dbos.store.loading import latest_compaction
 
 
@@ -58,7 +59,11 @@ class Compactor:
     async def compact(self, size: Size, budget: Budget, *, due: bool) -> None:
         """Clear old results if that is enough for a request that is `due`, and otherwise summarise."""
         while True:
-            planner = CompactionPlanner(await self.view(), size, budget, due=due)
+            planner = await self._planner(size, budget, due=due)
+            if due and (clearing := planner.clearing_of_unread()):
+                await self._commit(clearing, Usage())
+                if (planner := await self._planner(size, budget, due=due)).fits():
+                    return None
             if due and (clearing := planner.clearing()):
                 return await self._commit(clearing, Usage())
             try:
@@ -70,6 +75,11 @@ class Compactor:
                     raise
                 # The window is smaller than was thought, and may be the agent's own.
                 budget = budget.within(min(budget.piece, piece.replaces * size.scale) / 2)
+
+    async def _planner(self, size: Size, budget: Budget, *, due: bool) -> CompactionPlanner:
+        view = await self.view()
+        read = partial(read_texts, self._db, self._session.id, [*view.compacted.kept, *view.tail])
+        return CompactionPlanner(view, size, budget, due=due, texts=await through_outages(read))
 
     async def _summarise(self, piece: Piece) -> None:
         summariser, earlier = self._summariser, (await self.view()).compacted.summary

@@ -7,7 +7,7 @@ from helix_dbos.messages import LARGE_RESULT, OUTPUT
 from helix_dbos.runtime.memory import release_freed_memory
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.run.stages import CallInfo
-from helix_dbos.session.contents import Content, large_result_of
+from helix_dbos.session.contents import Content, large_result_of, result_text
 from helix_dbos.session.effects.files import KeepContents
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.session.tokens import beginning, tokens_in
@@ -37,10 +37,10 @@ def _by_reference(outcome: Outcome, limit: int) -> Outcome:
     message, result = outcome.message, outcome.message.tool_result
     if result.failed or OUTPUT in message.metadata or result.tool_name == READ_RESULT:
         return outcome
-    if tokens_in(text := result.text) <= limit:
+    if tokens_in(text := result_text(message, {})) <= limit:
         return outcome
     is_json = not isinstance(result.result, str)
-    content = Content.of(text.encode(), "application/json" if is_json else "text/plain")
+    content = Content.of(result.text.encode(), "application/json" if is_json else "text/plain")
     shown = beginning(text, min(limit / 2, _MOST_SHOWN_TOKENS))
     note = (
         f"[These are the first {len(shown)} of {len(text)} characters. "

@@ -2,21 +2,24 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from helix_dbos.agent import Agent
 from helix_dbos.compaction import READ_RESULT
 from helix_dbos.errors import InvalidInputError, NotFoundError
+from helix_dbos.files import is_text
+from helix_dbos.messages import Message
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor
 from helix_dbos.runtime.calls.open_call import OpenCall
 from helix_dbos.runtime.tasks import in_thread, through_outages
 from helix_dbos.session import outcomes
-from helix_dbos.session.contents import large_result_of
+from helix_dbos.session.contents import result_text
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.session.tokens import beginning, tokens_in
-from helix_dbos.store.files import read_bytes
+from helix_dbos.store.database import Database
+from helix_dbos.store.files import made_whole
 from helix_dbos.store.loading import find_result
 from helix_dbos.tools import Tool
 from helix_dbos.values.shapes import Shape
@@ -72,9 +75,7 @@ async def _read(call: OpenCall, handle: str, offset: int, pattern: str | None) -
     )
     if message is None:
         raise NotFoundError(f"No result in this conversation has the handle {handle!r}.")
-    text = message.tool_result.text
-    if whole := large_result_of(message):
-        text = (await through_outages(partial(read_bytes, db, session.id, whole))).decode()
+    text = await through_outages(partial(_whole_text, db, session.id, message))
     if offset > len(text):
         raise InvalidInputError(f"The offset is past the result's end. It has {len(text)} characters.")
     if pattern:
@@ -82,7 +83,14 @@ async def _read(call: OpenCall, handle: str, offset: int, pattern: str | None) -
     page = beginning(text[offset:], tokens)
     end = offset + len(page)
     note = f"Go on at offset {end} of {len(text)}." if end < len(text) else "That is the end of the result."
-    return outcomes.succeeded(call.call, f"{page}\n[{note}]", files=() if offset else message.files)
+    files = [] if offset else [file for file in message.files if not is_text(file)]
+    return outcomes.succeeded(call.call, f"{page}\n[{note}]", files=files)
+
+
+async def _whole_text(db: Database, session_id: str, message: Message) -> str:
+    readable = replace(message, parts=(message.tool_result, *filter(is_text, message.files)))
+    [whole] = await made_whole(db, session_id, [readable])
+    return result_text(whole, {})
 
 
 def _matches(text: str, pattern: str, offset: int, tokens: int) -> str:
@@ -112,6 +120,7 @@ def _matches(text: str, pattern: str, offset: int, tokens: int) -> str:
 
 def _check_cheap_to_compile(pattern: str) -> None:
     """Compiling has no timeout, and unrolls counted repeats. In verbose mode, those could not be counted here."""
-    counts = (max(int(count), 1) for count in re.findall(r"\{(\d+)", pattern))
-    if math.prod(counts) > _MOST_REPEATS or re.search(r"\(\?[\w-]*x[\w-]*[:)]", pattern):
+    in_a_row = sum(map(int, re.findall(r"(?<![)}?+*])\{(\d+)", pattern)))
+    maybe_nested = math.prod(max(int(count), 1) for count in re.findall(r"(?<=[)}?+*])\{(\d+)", pattern))
+    if max(in_a_row, 1) * maybe_nested > _MOST_REPEATS or re.search(r"\(\?[\w-]*x[\w-]*[:)]", pattern):
         raise InvalidInputError("The pattern would take too long. Use smaller counts, and no verbose flag.")

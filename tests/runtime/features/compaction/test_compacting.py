@@ -18,6 +18,7 @@ from helix_dbos import (
     Usage,
     UsageLimits,
     tool,
+    trim_history,
 )
 from helix_dbos.store import loading
 from helix_dbos.testing import Call, Reply, ScriptedModel
@@ -64,6 +65,15 @@ async def test_a_long_task_clears_first_then_summarises_and_keeps_its_task_word_
     assert len(stored) == 162
     breaks = sum(later[: len(earlier)] != earlier for earlier, later in pairwise(model.asked))
     assert breaks == len(compactions) < 25
+
+
+async def test_trimming_keeps_the_summary(serve):
+    model = Windowed(4000)
+    helix = await serve(long_lived(model, history=trim_history(max_messages=3)))
+    await talk(helix, "tea", "milk", "sugar")
+    assert await helix.compact("s")
+    await talk(helix, "lemon", "honey")
+    assert "SUMMARY #tea" in model.asked[-1][0].text and len(model.asked[-1]) <= 4
 
 
 async def test_a_steer_stays_word_for_word_with_its_author_on_any_replica(serve):

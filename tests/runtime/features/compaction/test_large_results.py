@@ -96,6 +96,12 @@ async def test_a_bad_read_fails_that_call_alone(serve, arguments, words):
     assert words in error_of(bad)[1] and good.text.startswith("aaaa")
 
 
+async def test_counts_in_a_row_are_not_taken_for_nested_ones(serve):
+    helix = await serve(agent := reader())
+    pattern = r"\d{4}-\d{2}-\d{2} \w{8}-\w{4}-\w{4}-\w{4}-\w{12}"
+    assert (await rows_of(helix, agent, ("dump", {}), read(pattern=pattern)))[-1].text == "[Nothing matches.]"
+
+
 async def test_a_handle_works_in_a_fork_and_in_no_other_session(serve):
     helix = await serve(agent := reader())
     await rows_of(helix, agent, ("dump", {}), session_id="s")
