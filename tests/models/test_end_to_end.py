@@ -221,14 +221,19 @@ async def test_calls_of_one_reply_that_share_an_id_go_back_with_ids_that_differ(
 
 @only("chat")
 @pytest.mark.parametrize(
-    "refusal",
-    [Failure(501), Failure(500), Failure(400, "Too long.", "context_length_exceeded")],
+    ("refusal", "may_pass"),
+    [
+        (Failure(501), False),
+        (Failure(500), True),
+        (Failure(400, "Too long.", "context_length_exceeded"), True),
+    ],
     ids=["501", "500", "too long"],
 )
 async def test_file_that_the_server_cannot_take_does_not_fail_later_turns(
-    server, helix_database_url, refusal
+    server, helix_database_url, refusal, may_pass
 ):
-    server.answer(refusal, refusal, Turn("Hello."), refusal, Turn("Still here."))
+    offered_again = [refusal] if may_pass else []
+    server.answer(refusal, refusal, Turn("Hello."), *offered_again, Turn("Still here."))
     agent = forecaster(server, [], model_retries=0)
     paper = File(media_type="application/pdf", data=b"PDF", filename="paper.pdf")
     async with Helix(helix_database_url, agents=[agent]) as helix:
@@ -241,6 +246,7 @@ async def test_file_that_the_server_cannot_take_does_not_fail_later_turns(
         ("completed", "Still here."),
     ]
     assert "'paper.pdf' was left out" in json.dumps(server.requests[-1])
+    assert len(server.requests) == 4 + len(offered_again)
 
 
 @only("anthropic")
