@@ -162,11 +162,18 @@ def _by_subject(section: str, titles: Mapping[str, str], columns: Columns, resul
 
 
 def _machine(results: Results) -> str:
-    """What the sections ran on. They can be run apart, so there may be more than one answer."""
-    facts = [fact for section in results.sections.values() for fact in section["machine"].items()]
-    loads = [section["others_busy"] for section in results.sections.values()]
-    load = ("Other work on the machine", f"at most {max(loads, default=0):.2f} cores in any section")
-    return "\n".join(f"- {name}: {value}." for name, value in dict.fromkeys([*facts, load]))
+    """What the sections ran on. They can be run apart, so a fact that differs from the first names its sections."""
+    sections_of: dict[str, dict[str, list[str]]] = {}
+    for section, stored in results.sections.items():
+        for fact, value in stored["machine"].items():
+            sections_of.setdefault(fact, {}).setdefault(value, []).append(f"`{section}`")
+    lines = []
+    for fact, values in sections_of.items():
+        first, *others = values
+        lines.append(f"- {fact}: {first}.")
+        lines += [f"- {fact} for {', '.join(values[other])}: {other}." for other in others]
+    load = max((stored["others_busy"] for stored in results.sections.values()), default=0)
+    return "\n".join([*lines, f"- Other work on the machine: at most {load:.2f} cores in any section."])
 
 
 def _places(unit: str) -> Columns:

@@ -164,6 +164,14 @@ def test_a_section_replaces_only_itself_and_is_judged_by_its_medians(tmp_path):
     assert page.startswith("Kept.") and "old" not in page
 
 
+def test_sections_that_ran_on_another_machine_are_named(tmp_path):
+    results = Results(tmp_path / "results.json")
+    for section, hardware in {"serial": "old", "cold": "new", "sdk": "old", "idle": "new"}.items():
+        results.store(section, {}, machine={"Hardware": hardware, "System": "Linux"}, others_busy=0)
+    page = report.fill("<!-- machine -->\nold\n<!-- /machine -->\n", results)
+    assert "- Hardware: old.\n- Hardware for `cold`, `idle`: new.\n- System: Linux.\n- Other work" in page
+
+
 def test_the_page_and_the_chart_show_the_published_results():
     results, page = Results(PUBLISHED), PAGE.read_text()
     assert [name for name in report.TABLES if f"<!-- {name} -->" not in page] == []
