@@ -11,6 +11,7 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
+from helix_dbos.runtime.calls import transactional
 from helix_dbos.runtime.run import journal
 from helix_dbos.store import sending
 from helix_dbos.store.database import Database
@@ -181,24 +182,31 @@ async def test_under_a_connection_limit_the_wait_is_bounded_and_names_that(limit
     assert row.metadata["helixSynthetic"]["kind"] == "not_executed" and "CONNECTION LIMIT" in row.text
 
 
-async def test_users_take_turns_at_the_pool(serve):
-    order, go = [], asyncio.Event()
+async def test_users_take_turns_at_the_pool(serve, monkeypatch):
+    monkeypatch.setattr(transactional, "_MARK_SECONDS", PATIENCE)  # A slow mark would give its turn away.
+    order, waiting, may_finish = [], [], asyncio.Semaphore(0)
 
     @tool(transactional=True)
     async def pay(ctx: ToolContext) -> None:
         order.append(ctx.user_id)
-        await go.wait()
+        await may_finish.acquire()
 
     async def ready() -> None:
         waiting.append(True)
 
-    waiting = []
     helix = await serve(agent_calling("pay", "ready", tools=[pay, ready]), pool_size=2)
-    runs = [await helix.start("agent", "go", user_id=user) for user in ["busy"] * 20 + ["other"]]
+    runs = [await helix.start("agent", "go", user_id="busy") for _ in range(20)]
+    await eventually(lambda: len(waiting) == 20 and len(order) == 2)
+    runs.append(await helix.start("agent", "go", user_id="other"))
     await eventually(lambda: len(waiting) == 21)
-    go.set()
+
+    may_finish.release()  # Only one, since two calls that got connections together would race.
+    await eventually(lambda: len(order) == 3)
+    assert order == ["busy", "busy", "other"]
+
+    for _ in runs:
+        may_finish.release()
     await results(runs)
-    assert order.index("other") == 2
 
 
 @pytest.mark.parametrize("beside", [(), ("plain",)])
