@@ -18,6 +18,8 @@ class Principal:
 
     user_id: str
     context: Mapping[str, object] | None = None
+    tenant_id: str | None = None
+    """A caller who has a tenant reaches no session outside it, whatever `authorize` says."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,11 @@ class Access:
 
 def owns(principal: Principal, session: SessionInfo | None) -> bool:
     """The default rule: a session is the caller's own, or does not exist yet and would be."""
-    return session is None or session.user_id == principal.user_id
+    return session is None or (session.tenant_id, session.user_id) == (principal.tenant_id, principal.user_id)
+
+
+def is_outside_tenant(principal: Principal | None, session: SessionInfo | None) -> bool:
+    return bool(principal and session and principal.tenant_id not in (None, session.tenant_id))
 
 
 _Identity: TypeAlias = str | Principal | None

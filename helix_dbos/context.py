@@ -41,6 +41,7 @@ class RunContext(Generic[State, Deps]):
     agent_name: str
     step: int
     user_id: str | None
+    tenant_id: str | None = None
     context: Mapping[str, Json] = field(repr=False)
     deps: Deps = field(repr=False)
     _draft: StateDraft = field(repr=False)
@@ -120,6 +121,7 @@ class ResultContext(Generic[State, Deps, Output]):
     run_id: str
     agent_name: str
     user_id: str | None
+    tenant_id: str | None = None
     context: Mapping[str, Json] = field(repr=False)
     deps: Deps = field(repr=False)
     _db: "AsyncSession | None" = field(default=None, repr=False)

@@ -59,10 +59,12 @@ _NO_LIMITS = StoreLimits()
 class EntryOptions(TypedDict, total=False):
     """The keywords that `start`, `resume` and `retry` share."""
 
+    tenant_id: str | None
+    """The customer whose session it is. It is fixed at creation, and on a session that exists it must match."""
     user_id: str | None
-    """Who the session belongs to. On a session that exists, it must match."""
+    """Who the session belongs to, within its tenant. On a session that exists, it must match."""
     context: Mapping[str, object] | None
-    """Trusted JSON for tools, such as a tenant. It replaces the stored context, and is never on the wire."""
+    """Trusted JSON for tools, such as a plan. It replaces the stored context, and is never on the wire."""
     state: object
     """A state, or some of its keys, to set before the run."""
     metadata: Mapping[str, object] | None
@@ -88,6 +90,7 @@ class SendOptions(TypedDict, total=False):
     """Withdraw this timer if another message arrives first."""
     author: str | None
     """Who wrote it. The model and readers are shown this."""
+    tenant_id: str | None
     user_id: str | None
     context: Mapping[str, object] | None
     metadata: Mapping[str, object] | None
@@ -309,14 +312,13 @@ class Helix:
     ) -> Sent:
         """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable."""
         given, mailboxes = _checked_options("send", options, SendOptions), self._service.mail
-        user_id, transaction = (
-            given.pop("user_id", None),
-            self._service.entries.join(given.pop("transaction", None)),
-        )
+        tenant_id, user_id = given.pop("tenant_id", None), given.pop("user_id", None)
+        transaction = self._service.entries.join(given.pop("transaction", None))
         message_id = await mailboxes.post(
             session_id,
             Mail.to_send(message, **given),
             agent=self._catalog.name_of(agent),
+            tenant_id=tenant_id,
             user_id=user_id,
             transaction=transaction,
         )
@@ -363,6 +365,7 @@ class Helix:
         self,
         *,
         parked: bool = False,
+        tenant_id: str | None = None,
         agent: Agent[Any, Any] | str | None = None,
         session_id: str | None = None,
         cursor: str | None = None,
@@ -370,7 +373,7 @@ class Helix:
     ) -> Page[OwedResult]:
         """A page of the results that `on_result` has yet to take, or only of the `parked` ones, oldest first."""
         return await self._service.lists.owed_results(
-            parked=parked, cursor=cursor, limit=limit, agent=agent, id=session_id
+            parked=parked, cursor=cursor, limit=limit, tenant_id=tenant_id, agent=agent, id=session_id
         )
 
     async def redeliver(self, session_id: str | None = None, *, run_id: str | None = None) -> int:
@@ -489,6 +492,7 @@ class Helix:
     async def sessions(
         self,
         *,
+        tenant_id: str | None = None,
         user_id: str | None = None,
         agent: Agent[Any, Any] | str | None = None,
         status: Status | None = None,
@@ -504,13 +508,19 @@ class Helix:
         """
         filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
         return await self._service.lists.sessions(
-            cursor=cursor, limit=limit, **filters, status=status, parent=parent_session_id
+            cursor=cursor,
+            limit=limit,
+            **filters,
+            tenant_id=tenant_id,
+            status=status,
+            parent=parent_session_id,
         )
 
     @paged
     async def pending(
         self,
         *,
+        tenant_id: str | None = None,
         user_id: str | None = None,
         agent: Agent[Any, Any] | str | None = None,
         kind: PendingKind | None = None,
@@ -523,7 +533,7 @@ class Helix:
         """A page of the calls that wait for an answer, oldest first: an approvals inbox."""
         filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
         return await self._service.lists.pending(
-            cursor=cursor, limit=limit, **filters, kind=kind, id=session_id
+            cursor=cursor, limit=limit, **filters, tenant_id=tenant_id, kind=kind, id=session_id
         )
 
     async def schedule(
@@ -535,6 +545,7 @@ class Helix:
         cron: str,
         timezone: str = "UTC",
         session_id: str | None = None,
+        tenant_id: str | None = None,
         user_id: str | None = None,
         context: Mapping[str, object] | None = None,
         metadata: Mapping[str, object] | None = None,
@@ -543,7 +554,12 @@ class Helix:
 
         This replaces any schedule of that name, so it is safe to call at every start-up.
         """
-        options: JsonObject = {"user_id": user_id, "context": context, "metadata": metadata}
+        options: JsonObject = {
+            "tenant_id": tenant_id,
+            "user_id": user_id,
+            "context": context,
+            "metadata": metadata,
+        }
         entry = Entry.of("start", session_id, agent=self._catalog.name_of(agent), message=message, **options)
         return await self._service.schedules.put(name, entry, cron=cron, timezone=timezone)
 
@@ -552,9 +568,11 @@ class Helix:
         return await self._service.schedules.remove(name)
 
     @paged
-    async def schedules(self, *, cursor: str | None = None, limit: int = 100) -> Page[Schedule]:
+    async def schedules(
+        self, *, tenant_id: str | None = None, cursor: str | None = None, limit: int = 100
+    ) -> Page[Schedule]:
         """A page of the schedules, oldest first."""
-        return await self._service.schedules.page(cursor=cursor, limit=limit)
+        return await self._service.schedules.page(tenant_id=tenant_id, cursor=cursor, limit=limit)
 
     async def health(self) -> Health:
         """Whether this process can take and run work now. It never raises, so it suits a readiness probe."""

@@ -114,7 +114,8 @@ class UsageLimits:
 class QueueLimits:
     """An agent's limits across all replicas: runs at once, and starts in any `period` seconds.
 
-    `per_tenant` is how many runs one user may have at once. Sessions with no user count as one user's.
+    `per_tenant` is how many runs one tenant may have at once or, among sessions with no tenant, one user.
+    Sessions with neither count as one user's.
     """
 
     concurrency: int | None = None

@@ -92,6 +92,7 @@ class SessionInfo:
     message_count: int
     created_at: datetime
     updated_at: datetime
+    tenant_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -156,6 +157,7 @@ class Schedule:
     timezone: str
     session_id: str | None
     """The session that every tick goes to, or `None` if each begins a new one."""
+    tenant_id: str | None
     user_id: str | None
     next_tick: datetime
     last_tick: datetime | None

@@ -24,7 +24,8 @@ ALTER TABLE agent_sessions
     ADD COLUMN indexed_version bigint,
     ADD COLUMN more_usage jsonb,
     ADD COLUMN more_progress json,
-    ADD COLUMN mail_due_at timestamptz;
+    ADD COLUMN mail_due_at timestamptz,
+    ADD COLUMN tenant_id text;
 
 ALTER TABLE agent_runs ADD COLUMN more_usage jsonb;
 ALTER TABLE agent_staging ADD COLUMN wait json;
@@ -38,8 +39,16 @@ ALTER TABLE agent_chunks ADD COLUMN progress json, DROP CONSTRAINT agent_chunks_
 
 DROP INDEX agent_sessions_by_metadata, agent_sessions_by_context;
 
--- Root runs that wait to be dispatched are found by agent and user. All else that is due is found by its time.
-CREATE INDEX agent_sessions_waiting ON agent_sessions (agent, coalesce(user_id, ''), coalesce(due_at, guarded_due_at))
+CREATE INDEX agent_sessions_by_tenant ON agent_sessions (tenant_id, key) WHERE tenant_id IS NOT NULL;
+
+-- Who takes turns: a tenant, or else a user. No id has a control character, so the two are never confused.
+CREATE FUNCTION agent_lane_v1(tenant_id text, user_id text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(E'\t' || tenant_id, user_id, '')
+$$;
+
+-- Root runs that wait to be dispatched are found by agent, lane and user. All else that is due is found by its time.
+CREATE INDEX agent_sessions_waiting
+    ON agent_sessions (agent, agent_lane_v1(tenant_id, user_id), coalesce(user_id, ''), coalesce(due_at, guarded_due_at))
     WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL;
 CREATE INDEX agent_sessions_otherwise_due ON agent_sessions (coalesce(due_at, guarded_due_at))
     WHERE coalesce(due_at, guarded_due_at) IS NOT NULL
@@ -409,37 +418,49 @@ BEGIN
 END $$;
 
 -- Takes up to `room` of the root runs that wait for these agents, and puts each off by `again` in case its taker
--- dies. The runs of one agent and one user form a lane. The lanes take turns, beginning after the one that is
--- given, and each gives its oldest run. `held` counts each user's runs, and a user who has `share` gets no more.
+-- dies. Each agent's lanes take turns, beginning after the one that is given, and so do the users in a lane,
+-- beginning after the one that `served` has for it. Each user gives their oldest run. `held` counts each lane's
+-- runs, and a lane that has `share` gets no more.
 CREATE FUNCTION agent_take_turns_v1(
-    agents text[], lane_agent text, lane_user text, room integer, held jsonb, share integer, again interval, known_format integer
-) RETURNS TABLE (id text, run_id uuid, epoch integer, agent text, user_id text)
+    agents text[], lane_agent text, lane text, served jsonb, room integer, held jsonb, share integer, again interval,
+    known_format integer
+) RETURNS TABLE (id text, run_id uuid, epoch integer, agent text, tenant_id text, user_id text)
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 #variable_conflict use_column
 DECLARE
     took boolean := true;  -- Whether another round of the lanes may find anything.
+    after_user text;
+    taken record;
 BEGIN
     WHILE room > 0 LOOP
-        SELECT agent, coalesce(user_id, '') INTO lane_agent, lane_user FROM agent_sessions
+        SELECT agent, agent_lane_v1(tenant_id, user_id) INTO lane_agent, lane FROM agent_sessions
         WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
-            AND (agent, coalesce(user_id, '')) > (lane_agent, lane_user)
+            AND (agent, agent_lane_v1(tenant_id, user_id)) > (lane_agent, lane)
         ORDER BY 1, 2 LIMIT 1;
         IF NOT FOUND THEN
             EXIT WHEN NOT took;
-            SELECT '', '', false INTO lane_agent, lane_user, took;
+            SELECT '', '', false INTO lane_agent, lane, took;
         ELSIF lane_agent <> ALL (agents) THEN
-            SELECT coalesce(max(coalesce(user_id, '')), lane_user) INTO lane_user FROM agent_sessions
+            SELECT coalesce(max(agent_lane_v1(tenant_id, user_id)), lane) INTO lane FROM agent_sessions
             WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL AND agent = lane_agent;
-        ELSIF lane_user = '' OR coalesce((held->>lane_user)::integer, 0) < share THEN
-            RETURN QUERY UPDATE agent_sessions SET dispatched = true, due_at = now() + again WHERE key = (
-                SELECT key FROM agent_sessions
-                WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
-                    AND agent = lane_agent AND coalesce(user_id, '') = lane_user
-                    AND coalesce(due_at, guarded_due_at) <= now() AND format <= known_format
-                ORDER BY coalesce(due_at, guarded_due_at) LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
-            RETURNING id, run_id, epoch, agent, user_id;
-            CONTINUE WHEN NOT FOUND;
-            SELECT true, room - 1, held || jsonb_build_object(lane_user, coalesce((held->>lane_user)::integer, 0) + 1)
+        ELSIF lane = '' OR coalesce((held->>lane)::integer, 0) < share THEN
+            after_user := served->>lane;
+            LOOP
+                UPDATE agent_sessions SET dispatched = true, due_at = now() + again WHERE key = (
+                    SELECT key FROM agent_sessions
+                    WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
+                        AND agent = lane_agent AND agent_lane_v1(tenant_id, user_id) = lane
+                        AND coalesce(user_id, '') >= coalesce(after_user || E'\x01', '')  -- The least text after it.
+                        AND coalesce(due_at, guarded_due_at) <= now() AND format <= known_format
+                    ORDER BY coalesce(user_id, ''), coalesce(due_at, guarded_due_at) LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
+                RETURNING id, run_id, epoch, agent, tenant_id, user_id INTO taken;
+                EXIT WHEN FOUND OR after_user IS NULL;
+                after_user := NULL;
+            END LOOP;
+            CONTINUE WHEN taken.id IS NULL;
+            RETURN QUERY SELECT taken.id, taken.run_id, taken.epoch, taken.agent, taken.tenant_id, taken.user_id;
+            IF taken.tenant_id IS NOT NULL THEN served := served || jsonb_build_object(lane, coalesce(taken.user_id, '')); END IF;
+            SELECT true, room - 1, held || jsonb_build_object(lane, coalesce((held->>lane)::integer, 0) + 1)
             INTO took, room, held;
         END IF;
     END LOOP;
@@ -900,8 +921,9 @@ BEGIN
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'create' THEN
         INSERT INTO agent_sessions
-            (id, agent, user_id, parent, depth, companion, delegated, run_id, status, indexed_version)
-        SELECT n.id, n.agent, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0
+            (id, agent, tenant_id, user_id, parent, depth, companion, delegated, run_id, status, indexed_version, format)
+        SELECT n.id, n.agent, n.tenant_id, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0,
+            CASE WHEN n.tenant_id IS NULL THEN 1 ELSE 2 END
         FROM jsonb_populate_record(NULL::agent_sessions, c->'create') n
         ON CONFLICT (id) DO NOTHING RETURNING * INTO s;
         IF NOT FOUND THEN RETURN 'stale'; END IF;

@@ -10,6 +10,7 @@ CREATE TABLE agent_schedules (
     last_tick      timestamptz,  -- The latest that was not skipped.
     format         smallint NOT NULL DEFAULT 1,
     name           text NOT NULL UNIQUE,
+    tenant_id      text,
     cron           text NOT NULL,
     timezone       text NOT NULL,
     request        json NOT NULL,  -- The agent, the message and the options of each tick.

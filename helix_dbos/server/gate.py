@@ -8,7 +8,7 @@ from typing import Any, Literal
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, owns
+from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, is_outside_tenant, owns
 from helix_dbos.answers import Answer
 from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError, no_session
 from helix_dbos.mail import OnBusy
@@ -18,7 +18,7 @@ from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.committer import Started
 from helix_dbos.server.responses import log
 from helix_dbos.session.entry import Entry
-from helix_dbos.values.json import check_id, to_json_object
+from helix_dbos.values.json import check_id, optional_id, to_json_object
 from helix_dbos.wire.failures import RequestRefused
 
 
@@ -61,6 +61,10 @@ class Caller:
     def user_id(self) -> str | None:
         return self.principal.user_id if self.principal else None
 
+    @property
+    def tenant_id(self) -> str | None:
+        return self.principal.tenant_id if self.principal else None
+
     async def authenticate(self) -> None:
         if self.gate.authenticate is None:
             return
@@ -72,11 +76,12 @@ class Caller:
         principal = Principal(who) if isinstance(who, str) else who
         try:
             user_id = check_id(principal.user_id, "The user id")
+            tenant_id = optional_id(principal.tenant_id, "The tenant id")
             if principal.context is not None:
                 to_json_object(principal.context, "context")
         except InvalidInputError as error:  # The app's fault, which must not be answered as the caller's.
             raise ValueError(f"authenticate returned a principal that cannot be stored. {error}") from error
-        self.principal = replace(principal, user_id=user_id)
+        self.principal = replace(principal, user_id=user_id, tenant_id=tenant_id)
 
     async def session(self) -> SessionInfo:
         """The session's summary. Only the app's own `authorize` can have a use for its metadata and context."""
@@ -125,6 +130,8 @@ class Caller:
         raise RequestRefused(403, f"This caller is not allowed the action '{action}' here.")
 
     async def _allows(self, access: Access) -> bool:
+        if is_outside_tenant(self.principal, access.session):
+            return False
         if self.gate.authorize is not None:
             return bool(await call_app(self.gate.authorize, access))
         return self.principal is None or owns(self.principal, access.session)
@@ -134,10 +141,14 @@ class Caller:
     ) -> Entry:
         """Check an entry on a session as it was admitted. `options` are those of `Entry.of`.
 
-        The caller's user id and context go with it only if the session is, or will be, their own.
+        The caller's ids and context go with it only if the session is, or will be, their own.
         """
         if self.principal is not None and owns(self.principal, session):
-            options |= {"user_id": self.principal.user_id, "context": self.principal.context}
+            options |= {
+                "tenant_id": self.tenant_id,
+                "user_id": self.user_id,
+                "context": self.principal.context,
+            }
         # Whoever creates the session meanwhile has not let this caller in.
         options["must_be_new"] = session is None or options.get("must_be_new", False)
         return Entry.of(kind, self.session_id or None, on_pending=self.gate.on_pending, **options)

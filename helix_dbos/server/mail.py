@@ -37,7 +37,12 @@ async def send(caller: Caller, request: SendRequest) -> SentBody:
         await caller.check("start", agent, None)
         try:
             message_id = await caller.service.mail.post(
-                request.session_id, mail, agent=agent, user_id=caller.user_id, must_be_new=True
+                request.session_id,
+                mail,
+                agent=agent,
+                tenant_id=caller.tenant_id,
+                user_id=caller.user_id,
+                must_be_new=True,
             )
             return SentBody(session_id=request.session_id, message_id=message_id)
         except RunStartRejectedError:  # Someone has created it meanwhile, and has yet to let this caller in.
@@ -54,9 +59,11 @@ async def _post_to(session: SessionInfo, caller: Caller, agent: str, mail: Mail)
     mail = replace(mail, metadata=None)
     if caller.principal is not None and not owns(caller.principal, session):
         # Each writer's keys are their own, or one person's message could pass for a repeat of another's.
-        key = mail.idempotency_key and digest([caller.user_id, mail.idempotency_key])
+        key = mail.idempotency_key and digest([caller.tenant_id, caller.user_id, mail.idempotency_key])
         mail = replace(mail, context=None, idempotency_key=key)
-    return await caller.service.mail.post(caller.session_id, mail, user_id=session.user_id)
+    return await caller.service.mail.post(
+        caller.session_id, mail, tenant_id=session.tenant_id, user_id=session.user_id
+    )
 
 
 async def sent(caller: Caller, request: SentRequest) -> SentBody:

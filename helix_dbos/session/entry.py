@@ -23,6 +23,7 @@ class Entry:
     session_id: str | None
     agent: str | None = None
     parts: tuple[Part, ...] | None = None
+    tenant_id: str | None = None
     user_id: str | None = None
     context: JsonObject | None = None
     state: JsonObject | None = None
@@ -46,6 +47,7 @@ class Entry:
         *,
         agent: str | None = None,
         message: UserInput | None = None,
+        tenant_id: str | None = None,
         user_id: str | None = None,
         context: Mapping[str, object] | None = None,
         state: object = None,
@@ -65,6 +67,7 @@ class Entry:
             session_id=None if session_id is None and kind == "start" else check_session_id(session_id),
             agent=agent,
             parts=None if message is None and kind != "start" else user_parts(message or ""),
+            tenant_id=optional_id(tenant_id, "The tenant id"),
             user_id=optional_id(user_id, "The user id"),
             context=optional_object(context, "context"),
             state=optional_object(state, "state"),
@@ -85,6 +88,7 @@ class Entry:
             session_id=child.session_id,
             agent=child.agent,
             parts=None if message is None else user_parts(message),
+            tenant_id=parent.tenant_id,
             user_id=parent.user_id,
             context=parent.context,
             on_pending="reject",
@@ -97,9 +101,13 @@ class Entry:
         """An id for an entry that gives none. A key names the session too, or a repeat would start a second."""
         if self.idempotency_key is None:
             return str(uuid.uuid4())
-        # A user's context may change between a request and its resend. With no user, only that tells tenants apart.
-        tenant = json.dumps(self.context or {}, sort_keys=True) if self.user_id is None else None
-        return str(uuid.UUID(digest([self.user_id, self.agent, tenant, self.idempotency_key])))
+        if self.tenant_id is not None:
+            return str(
+                uuid.UUID(digest([self.tenant_id, self.user_id, self.agent, None, self.idempotency_key]))
+            )
+        # A user's context may change between a request and its resend. With no user, only that tells callers apart.
+        context = json.dumps(self.context or {}, sort_keys=True) if self.user_id is None else None
+        return str(uuid.UUID(digest([self.user_id, self.agent, context, self.idempotency_key])))
 
     @property
     def rewinds(self) -> bool:

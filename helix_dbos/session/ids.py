@@ -39,6 +39,11 @@ def child_id(session_id: str, reply: Message, call_id: str) -> str:
     return f"sub_{call_secret('child', session_id, reply, call_id)}"
 
 
+def lane_of(tenant_id: str | None, user_id: str | None) -> str | None:
+    """Who takes turns with others for slots and connections: a tenant, or else a user. See `agent_lane_v1`."""
+    return user_id if tenant_id is None else f"\t{tenant_id}"
+
+
 def result_key(run_id: str, end_version: int) -> str:
     """The idempotency key of a run's result. A paused run that is stopped ends twice, and so has two."""
     return digest(["result", run_id, end_version])

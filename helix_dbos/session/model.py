@@ -13,7 +13,7 @@ from helix_dbos.messages import Message, ToolCall
 from helix_dbos.results import RUNNING, PendingCall, PendingKind, Status
 from helix_dbos.session import formats
 from helix_dbos.session.compacted import NOT_COMPACTED, Compacted
-from helix_dbos.session.ids import child_id
+from helix_dbos.session.ids import child_id, lane_of
 from helix_dbos.session.window import Window
 from helix_dbos.values.json import JsonObject, dumps
 from helix_dbos.values.patches import Patch
@@ -181,6 +181,7 @@ class Session:
     agent: str
     history: Window
     key: int = 0
+    tenant_id: str | None = None
     user_id: str | None = None
     context: JsonObject = field(default_factory=dict)
     metadata: JsonObject | None = field(default_factory=dict)
@@ -229,6 +230,10 @@ class Session:
     @staticmethod
     def new(session_id: str, agent: str) -> "Session":
         return Session(id=session_id, agent=agent, history=Window(session_id))
+
+    @property
+    def lane(self) -> str | None:
+        return lane_of(self.tenant_id, self.user_id)
 
     @property
     def running(self) -> bool:

@@ -6,12 +6,14 @@ from datetime import datetime
 from typing import NamedTuple
 
 from helix_dbos.session.formats import SESSION_FORMAT
+from helix_dbos.session.ids import lane_of
 from helix_dbos.store.database import Database, query
 from helix_dbos.store.ownership import Lease
 from helix_dbos.store.queries import load_queries
 from helix_dbos.values.json import dumps
 
 SQL = load_queries("dispatch")
+_TENANTS_REMEMBERED = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +22,7 @@ class Due:
 
     lease: Lease
     agent: str
-    user_id: str | None
+    lane: str | None
     child: bool = False
     paused: bool = False
     stopping: bool = False
@@ -60,28 +62,38 @@ async def backlog(db: Database) -> list[Backlog]:
 
 
 class Turns:
-    """Takes the root runs that wait for some agents. Their users take turns, from one call to the next too."""
+    """Takes the root runs that wait for some agents. Lanes take turns, and so do the users in each."""
 
     def __init__(self, db: Database, agents: Sequence[str], *, again: float) -> None:
         self._db = db
         self._fixed = {"agents": " ".join(agents), "again": float(again), "format": SESSION_FORMAT}
-        self._last = {"after_agent": "", "after_user": ""}
+        self._last = {"after_agent": "", "after_lane": ""}
+        self._served: dict[str, str] = {}
+        """The user who last had a turn, in the lanes of the latest tenants."""
 
     async def take(self, room: int, *, held: Mapping[str, int], share: int) -> list[Due]:
-        """Take up to `room`, but none that would bring a user's count in `held` above `share`."""
+        """Take up to `room`, but none that would bring a lane's count in `held` above `share`."""
         if not (room and self._fixed["agents"]):
             return []
         named = {
             "room": room,
             "held": dumps(dict(held)).decode(),
             "share": share,
+            "served": dumps(self._served).decode(),
             **self._fixed,
             **self._last,
         }
         found = await query(self._db, "take waiting runs", SQL["take_turns"], **named)
-        if found:
-            self._last = {"after_agent": found[-1].agent, "after_user": found[-1].user_id or ""}
-        return [Due(Lease(row.id, row.run_id, row.epoch), row.agent, row.user_id) for row in found]
+        taken = []
+        for row in found:
+            lane = lane_of(row.tenant_id, row.user_id)
+            taken.append(Due(Lease(row.id, row.run_id, row.epoch), row.agent, lane))
+            self._last = {"after_agent": row.agent, "after_lane": lane or ""}
+            if lane and row.tenant_id is not None:
+                self._served.pop(lane, None)
+                self._served[lane] = row.user_id or ""
+        self._served = dict(list(self._served.items())[-_TENANTS_REMEMBERED:])
+        return taken
 
 
 async def take_due(db: Database, agents: Sequence[str], *, again: float, limit: int) -> list[Due]:
@@ -92,7 +104,7 @@ async def take_due(db: Database, agents: Sequence[str], *, again: float, limit: 
         Due(
             Lease(row.id, row.run_id, row.epoch),
             row.agent,
-            row.user_id,
+            lane_of(row.tenant_id, row.user_id),
             row.child,
             row.paused,
             row.stopping,

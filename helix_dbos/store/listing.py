@@ -25,7 +25,19 @@ Item = TypeVar("Item")
 
 SQL = load_queries("listing")
 MAX_PAGE_BYTES = 16_000_000
-_FILTERS = ("id", "parent", "user_id", "agent", "status", "kind", "parked", "runs", "metadata", "context")
+_FILTERS = (
+    "id",
+    "parent",
+    "tenant_id",
+    "user_id",
+    "agent",
+    "status",
+    "kind",
+    "parked",
+    "runs",
+    "metadata",
+    "context",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +88,7 @@ def _session_info(row: Row) -> SessionInfo:
         agent=row.agent,
         status=row.status,
         run_id=row.run_id,
+        tenant_id=row.tenant_id,
         user_id=row.user_id,
         parent_session_id=row.parent_id,
         metadata=from_jsonb(row.metadata),

@@ -135,7 +135,8 @@ def _bare_session(session_id: str, row: Row, stop: Json) -> Session:
 def _session(session_id: str, row: Row, details: JsonObject) -> Session:
     check_row_format(row.row_format)
     session = _bare_session(session_id, row, details["stop"])
-    session.user_id, session.parent, session.depth = row.user_id, row.parent, row.depth
+    session.tenant_id, session.user_id = row.tenant_id, row.user_id
+    session.parent, session.depth = row.parent, row.depth
     session.companion, session.delegated = row.companion, row.delegated
     session.context, session.metadata = from_jsonb(row.context), row.metadata and from_jsonb(row.metadata)
     session.progress = Progress.from_json(keyed_progress(details["progress"], details["more_progress"]))
@@ -175,7 +176,12 @@ async def keyed_session_id(db: Queryable, entry: Entry, secret: str) -> str:
     """
     public = entry.new_session_id()
     private = str(uuid.UUID(digest([secret, public])))
-    named = {"agent": entry.agent, "user_id": entry.user_id, "key": entry.idempotency_key}
+    named = {
+        "agent": entry.agent,
+        "tenant_id": entry.tenant_id,
+        "user_id": entry.user_id,
+        "key": entry.idempotency_key,
+    }
     [row] = await query(db, "read the session", SQL["keyed_session"], public=public, private=private, **named)
     return private if row.private else public
 

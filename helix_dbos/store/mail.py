@@ -52,7 +52,8 @@ async def find_addressee(db: Queryable, session_id: str, mail: Mail) -> Addresse
     [row] = found
     check_session_format(session_id, row.format)
     session = Session.new(session_id, row.agent)
-    session.key, session.user_id, session.delegated = row.key, row.user_id, row.delegated
+    session.key, session.delegated = row.key, row.delegated
+    session.tenant_id, session.user_id = row.tenant_id, row.user_id
     session.metadata = row.metadata and from_jsonb(row.metadata)
     return Addressee(session, row.message_id and (row.message_id, row.fingerprint))
 

@@ -28,6 +28,7 @@ class Owed:
     agent: str
     result: RunResult
     idempotency_key: str
+    tenant_id: str | None
     user_id: str | None
     context: JsonObject
 
@@ -57,6 +58,7 @@ async def read(db: Database, attempt: Attempt) -> Owed | None:
             agent=row.agent,
             result=rows.run_result(row.id, row, from_jsonb(row.state or "{}")),
             idempotency_key=result_key(row.run_id, row.end_version),
+            tenant_id=row.tenant_id,
             user_id=row.user_id,
             context=from_jsonb(row.context),
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from helix_dbos.errors import HelixError
+from helix_dbos.errors import HelixError, InvalidInputError
 from helix_dbos.messages import part_from_json, part_to_json
 from helix_dbos.paging import Page
 from helix_dbos.results import Schedule
@@ -53,8 +53,10 @@ async def now(db: Database) -> datetime:
 async def put(db: Database, name: str, entry: Entry, cron: Cron, first: datetime) -> Schedule:
     """Insert or replace a schedule. `first` is its next tick if it is new, or if its times have changed."""
     named = {"name": name, "cron": cron.expression, "timezone": cron.timezone, "first": first}
-    [row] = await query(db, "store the schedule", SQL["put"], request=_request_of(entry), **named)
-    return _schedule(row)
+    named |= {"tenant_id": entry.tenant_id, "request": _request_of(entry)}
+    if not (found := await query(db, "store the schedule", SQL["put"], **named)):
+        raise InvalidInputError(f"Schedule '{name}' is another tenant's. Put the tenant's id in the name.")
+    return _schedule(found[0])
 
 
 async def remove(db: Database, name: str) -> bool:
@@ -68,8 +70,10 @@ async def remove(db: Database, name: str) -> bool:
         return True
 
 
-async def page(db: Database, cursor: str | None, limit: int) -> Page[Schedule]:
-    found = await query(db, "read the schedules", SQL["page"], cursor=cursor, limit=limit + 1)
+async def page(db: Database, tenant_id: str | None, cursor: str | None, limit: int) -> Page[Schedule]:
+    found = await query(
+        db, "read the schedules", SQL["page"], tenant_id=tenant_id, cursor=cursor, limit=limit + 1
+    )
     next_cursor = str(found[limit - 1].page_key) if len(found) > limit else None
     return Page([_schedule(row) for row in found[:limit]], next_cursor)
 
@@ -113,6 +117,7 @@ def _request_of(entry: Entry) -> str:
         "agent": entry.agent,
         "parts": [part_to_json(part) for part in entry.parts or ()],
         "sessionId": entry.session_id,
+        "tenantId": entry.tenant_id,
         "userId": entry.user_id,
         "context": entry.context,
         "metadata": entry.metadata,
@@ -126,6 +131,7 @@ def _entry_from(request: JsonObject) -> Entry:
         agent=request["agent"],
         parts=tuple(part_from_json(part) for part in request["parts"]),
         session_id=request["sessionId"],
+        tenant_id=request["tenantId"],
         user_id=request["userId"],
         context=request["context"],
         metadata=request["metadata"],
@@ -142,6 +148,7 @@ def _schedule(row: Row) -> Schedule:
             cron=row.cron,
             timezone=row.timezone,
             session_id=request["sessionId"],
+            tenant_id=request["tenantId"],
             user_id=request["userId"],
             next_tick=moment(row.next_tick),
             last_tick=row.last_tick and moment(row.last_tick),

@@ -37,6 +37,7 @@ def tables(schema: str = "helix") -> Tables:
         Column("agent", Text, nullable=False),
         Column("status", Text, nullable=False),
         Column("run_id", Uuid(as_uuid=False), nullable=False),
+        Column("tenant_id", Text),
         Column("user_id", Text),
         Column("context", JSONB, nullable=False),
         Column("metadata", JSONB, nullable=False),

@@ -33,8 +33,8 @@ class PoolExhausted(Exception):
 class ToolPool:
     """The app's session factory, or else a pool apart from the store's, so that tools cannot hold commits up.
 
-    The calls of one session get at most half as many connections as our own pool has. Those of one user wait in a
-    line of their own first, so that however many they are, only a poolful is ever ahead of another user's.
+    The calls of one session get at most half as many connections as our own pool has. Those of one tenant or user wait
+    in a line of their own first, so that however many they are, only a poolful is ever ahead of another's.
     """
 
     def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, sizes: PoolSizes) -> None:
@@ -47,7 +47,7 @@ class ToolPool:
         self._sizes = sizes
         self._everyone = asyncio.Semaphore(sizes.tools)
         self._sessions: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._users: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
+        self._lanes: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
         self._freed_at = self._warned_at = 0.0
 
     def give_up_idle(self) -> None:
@@ -66,7 +66,7 @@ class ToolPool:
 
     @asynccontextmanager
     async def transaction(
-        self, session_id: str, user_id: str | None, tag: str, *, repeated: bool, patience: float
+        self, session_id: str, lane: str | None, tag: str, *, repeated: bool, patience: float
     ) -> AsyncIterator[ToolTransaction]:
         """Open a transaction. Whatever it has not committed by the end is rolled back.
 
@@ -75,7 +75,7 @@ class ToolPool:
         """
         asked_at = time.monotonic()
         async with AsyncExitStack() as stack:
-            for turn in self._turns(session_id, user_id):
+            for turn in self._turns(session_id, lane):
                 await self._take(turn, asked_at, patience)
                 stack.callback(turn.release)
             transaction = await self._begin(tag, repeated, asked_at, patience)
@@ -85,12 +85,12 @@ class ToolPool:
             metrics.POOL_WAIT.record(time.monotonic() - asked_at, {"helix.pool": "tools"})
             yield transaction
 
-    def _turns(self, session_id: str, user_id: str | None) -> list[asyncio.Semaphore]:
+    def _turns(self, session_id: str, lane: str | None) -> list[asyncio.Semaphore]:
         size = self._sizes.tools
         session = self._sessions.setdefault(session_id, asyncio.Semaphore(max(size // 2, 1)))
         if self._engine is None:  # The size of the app's pool is not known.
             return [session]
-        return [session, self._users.setdefault(user_id, asyncio.Semaphore(size)), self._everyone]
+        return [session, self._lanes.setdefault(lane, asyncio.Semaphore(size)), self._everyone]
 
     def _note_freed(self) -> None:
         self._freed_at = time.monotonic()

@@ -100,7 +100,7 @@ def _commit_header(session: Session, commit: Commit, batch: Batch) -> JsonObject
     if commit.despite_stop:
         header["stopping"] = True
     if opening is not None and not session.key:
-        columns = ("id", "agent", "user_id", "parent", "depth", "companion", "delegated")
+        columns = ("id", "agent", "tenant_id", "user_id", "parent", "depth", "companion", "delegated")
         header["create"] = {name: getattr(session, name) for name in columns} | {"run_id": opening.run_id}
     return header
 

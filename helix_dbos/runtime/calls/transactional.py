@@ -73,7 +73,7 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
         session, tag = call.scope.session, call.secret("transaction")
         repeated, patience = call.earlier_starts > 0, tool.timeout or _WAIT_SECONDS
         begin = partial(
-            self._pool.transaction, session.id, session.user_id, tag, repeated=repeated, patience=patience
+            self._pool.transaction, session.id, session.lane, tag, repeated=repeated, patience=patience
         )
         async with AsyncExitStack() as held:
             transaction = await held.enter_async_context(begin())

@@ -59,7 +59,7 @@ class RunDispatcher:
                     chore.wake.set()
             self._worker.runs_wait = waiting
             if not waiting:
-                self._worker.users_waiting.clear()
+                self._worker.lanes_waiting.clear()
             more = await self._fill_slots() if waiting else False
             self._worker.slots_awaited = waiting and (more or not self._worker.slots.free)
             more |= await self._attend_to_due() if due else False
@@ -69,10 +69,10 @@ class RunDispatcher:
 
     async def _fill_slots(self) -> bool:
         slots = self._worker.slots
-        room, held = min(slots.free, _BATCH), slots.by_user.copy()
+        room, held = min(slots.free, _BATCH), slots.by_lane.copy()
         taken = await self._for_slots.take(room, held=held, share=slots.share)
-        held += Counter(due.user_id for due in taken if due.user_id is not None)
-        self._worker.users_waiting = {user for user, runs in held.items() if runs >= slots.share}
+        held += Counter(due.lane for due in taken if due.lane is not None)
+        self._worker.lanes_waiting = {lane for lane, runs in held.items() if runs >= slots.share}
         await self._start(taken)
         return 0 < room == len(taken)
 
@@ -100,7 +100,7 @@ class RunDispatcher:
             if worker.holds(due.lease):
                 continue
             agent, ready = self._agents[due.agent], worker.accepting and not due.dispatched
-            if ready and (runner := worker.hold(due.lease, agent, due.user_id, child=due.child)):
+            if ready and (runner := worker.hold(due.lease, agent, due.lane, child=due.child)):
                 worker.start(runner, child=due.child)
                 started.append(due)
             else:

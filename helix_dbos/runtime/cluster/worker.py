@@ -51,8 +51,8 @@ class Worker:
         """Whether any run is known to be waiting. A slot that comes free is then offered at once."""
         self.slots_awaited = False
         """Whether runs are waiting because every slot was taken. A new one then waits behind them."""
-        self.users_waiting: set[str | None] = set()
-        """The users whose runs may be waiting because they have their share. A new one of theirs waits too."""
+        self.lanes_waiting: set[str | None] = set()
+        """The lanes whose runs may be waiting because they have their share. A new one of theirs waits too."""
         self.wake = asyncio.Event()
         """Set when there may be a run to dispatch."""
         self._replica = replica
@@ -66,17 +66,17 @@ class Worker:
         self._by_run: dict[tuple[str, str], Runner] = {}
         self._next_report = 0.0
 
-    def reserve(self, lease: Lease, agent: LoadedAgent, user_id: str | None, *, child: bool) -> Runner | None:
+    def reserve(self, lease: Lease, agent: LoadedAgent, lane: str | None, *, child: bool) -> Runner | None:
         """Make room for a run that is about to be committed, or return `None` if it has to wait its turn."""
         if agent.definition.queue is not None or not self.started or self._replica.winding_down.is_set():
             return None
-        behind_others = self.slots_awaited or user_id in self.users_waiting
+        behind_others = self.slots_awaited or lane in self.lanes_waiting
         may_go_ahead = child or (self.accepting and not behind_others)
-        return self.hold(lease, agent, user_id, child=child) if may_go_ahead else None
+        return self.hold(lease, agent, lane, child=child) if may_go_ahead else None
 
-    def hold(self, lease: Lease, agent: LoadedAgent, user_id: str | None, *, child: bool) -> Runner | None:
+    def hold(self, lease: Lease, agent: LoadedAgent, lane: str | None, *, child: bool) -> Runner | None:
         """Make a run's runner, unless it needs a slot and can have none."""
-        if not child and agent.definition.queue is None and not self.slots.take(lease, user_id):
+        if not child and agent.definition.queue is None and not self.slots.take(lease, lane):
             self.runs_wait, self.slots_awaited = True, self.slots_awaited or not self.slots.free
             return None
         runner = Runner(self._replica, lease, agent, self._forget)

@@ -1,4 +1,4 @@
-"""The DBOS queues of the agents that have `QueueLimits`. Each user has a partition, so that users take turns."""
+"""The DBOS queues of the agents that have `QueueLimits`. Each lane has a partition, so that they take turns."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -41,14 +41,14 @@ class Queues:
 
     def _register(self, agent: str, limits: QueueLimits, partitioned: bool) -> Queue:
         here = min(self._per_process, limits.concurrency or self._per_process)
-        per_user = limits.per_tenant and min(limits.per_tenant, limits.concurrency or limits.per_tenant)
+        per_lane = limits.per_tenant and min(limits.per_tenant, limits.concurrency or limits.per_tenant)
         host.listen_to(self._name(agent))
         return DBOS.register_queue(
             self._name(agent),
             worker_concurrency=here,
             global_concurrency=limits.concurrency,
-            partition_concurrency=per_user if partitioned else None,
-            partition_worker_concurrency=here if partitioned and not per_user else None,
+            partition_concurrency=per_lane if partitioned else None,
+            partition_worker_concurrency=here if partitioned and not per_lane else None,
             limiter={"limit": limits.max_starts, "period": limits.period} if limits.max_starts else None,
             on_conflict="always_update",
         )
@@ -65,9 +65,9 @@ class Queues:
                     due.agent,
                     due.child,
                 )
-                # A run that was taken over has had its turn, and goes ahead of its user's that have not.
+                # A run that was taken over has had its turn, and goes ahead of its lane's that have not.
                 options = SetEnqueueOptions(
-                    priority=2 if lease.epoch == 1 else 1, queue_partition_key=f"user:{due.user_id or ''}"
+                    priority=2 if lease.epoch == 1 else 1, queue_partition_key=f"user:{due.lane or ''}"
                 )
                 with SetWorkflowID(self._workflows.id_of(lease.run_id, lease.epoch)), options:
                     DBOS.enqueue_workflow(self._name(due.agent), run_workflow, *arguments)

@@ -150,6 +150,7 @@ class ResultDelivery:
             session_id=result.session_id,
             run_id=result.run_id,
             agent_name=owed.agent,
+            tenant_id=owed.tenant_id,
             user_id=owed.user_id,
             context=owed.context,
             deps=self._settings.deps,

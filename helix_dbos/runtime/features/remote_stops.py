@@ -100,7 +100,7 @@ class RemoteStops:
             return None
         parent = Session.new(stop.session_id, stop.agent)
         parent.run_id, parent.progress = stop.run_id, Progress(step=stop.step)
-        parent.user_id, parent.context = stop.user_id, stop.context
+        parent.tenant_id, parent.user_id, parent.context = stop.tenant_id, stop.user_id, stop.context
         stored = await load(self._db, stop.session_id, "none")
         state = stored.session.state if stored else {}
         named = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name, "arguments": call.arguments}

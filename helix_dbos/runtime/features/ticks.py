@@ -74,6 +74,6 @@ class Ticks:
             metadata=entry.metadata or None,
         )
         message_id = await self.service.mail.post(
-            entry.session_id, mail, agent=entry.agent, user_id=entry.user_id
+            entry.session_id, mail, agent=entry.agent, tenant_id=entry.tenant_id, user_id=entry.user_id
         )
         return Delivery(entry.session_id, message_id, repeated=message_id != message.id)

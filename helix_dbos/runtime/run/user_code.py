@@ -69,6 +69,7 @@ def context_of(
         run_id=session.run_id,
         agent_name=session.agent,
         step=session.progress.step,
+        tenant_id=session.tenant_id,
         user_id=session.user_id,
         context=MappingProxyType(_CopiedOnRead(session.context)),
         deps=deps,

@@ -69,7 +69,7 @@ class Committer:
         worker, agent, child = self.worker, self.agents.get(session.agent), session.parent is not None
         lease, head = Lease(session.id, new_id(), 1), session.head
         runner = (
-            worker.reserve(lease, agent, session.user_id, child=child)
+            worker.reserve(lease, agent, session.lane, child=child)
             if worker and agent and not transaction
             else None
         )

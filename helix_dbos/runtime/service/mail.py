@@ -55,13 +55,20 @@ class Mailboxes:
         mail: Mail,
         *,
         agent: str | None = None,
+        tenant_id: str | None = None,
         user_id: str | None = None,
         must_be_new: bool = False,
         transaction: AppTransaction | None = None,
     ) -> str:
         """Returns the message's id. With an `agent`, a session that does not exist is created."""
-        owner, checked = optional_id(user_id, "The user id"), check_session_id(session_id)
-        address = Entry(kind="start", session_id=checked, agent=agent, user_id=owner, must_be_new=must_be_new)
+        address = Entry(
+            kind="start",
+            session_id=check_session_id(session_id),
+            agent=agent,
+            tenant_id=optional_id(tenant_id, "The tenant id"),
+            user_id=optional_id(user_id, "The user id"),
+            must_be_new=must_be_new,
+        )
         if transaction is not None:
             check_not_in_workflow()
             transaction.check_not_of_tool_in(session_id)

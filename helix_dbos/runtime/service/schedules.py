@@ -15,7 +15,7 @@ from helix_dbos.store import loading, schedules
 from helix_dbos.store.database import Database
 from helix_dbos.store.listing import Paging
 from helix_dbos.values.cron import Cron
-from helix_dbos.values.json import check_id
+from helix_dbos.values.json import check_id, optional_id
 
 _NAME = "The schedule's name"
 
@@ -49,6 +49,10 @@ class Schedules:
     async def remove(self, name: str) -> bool:
         return await schedules.remove(self.db, check_id(name, _NAME))
 
-    async def page(self, *, cursor: str | None = None, limit: int) -> Page[Schedule]:
+    async def page(
+        self, *, tenant_id: str | None = None, cursor: str | None = None, limit: int
+    ) -> Page[Schedule]:
         paging = Paging(cursor, limit)
-        return await schedules.page(self.db, paging.cursor, paging.limit)
+        return await schedules.page(
+            self.db, optional_id(tenant_id, "The tenant id"), paging.cursor, paging.limit
+        )

@@ -137,9 +137,16 @@ async def _post(caller: Caller, session: SessionInfo | None, said: Said) -> Even
     ).named(said.id)
     if session is None:
         agent = caller.gate.chat_agent
-        await mailboxes.post(caller.session_id, mail, agent=agent, user_id=caller.user_id, must_be_new=True)
+        await mailboxes.post(
+            caller.session_id,
+            mail,
+            agent=agent,
+            tenant_id=caller.tenant_id,
+            user_id=caller.user_id,
+            must_be_new=True,
+        )
     else:
-        await mailboxes.post(caller.session_id, mail, user_id=session.user_id)
+        await mailboxes.post(caller.session_id, mail, tenant_id=session.tenant_id, user_id=session.user_id)
     return awaited(caller, said.id)
 
 

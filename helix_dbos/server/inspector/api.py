@@ -22,6 +22,7 @@ _MAIL_IN_INBOX = 5
 
 class ListRequest(RequestModel):
     agent: str = ""
+    tenant_id: str = ""
     user_id: str = ""
     cursor: str = ""
     metadata: str = ""

@@ -23,6 +23,7 @@ class ChildStop:
     session_id: str
     run_id: str
     step: int
+    tenant_id: str | None
     user_id: str | None
     context: JsonObject
 
@@ -36,6 +37,7 @@ class ChildStop:
             session_id=parent.id,
             run_id=parent.run_id,
             step=parent.progress.step,
+            tenant_id=parent.tenant_id,
             user_id=parent.user_id,
             context=parent.context,
         )
@@ -47,6 +49,7 @@ class ChildStop:
             "abort": self.abort,
             "call": call,
             **parent,
+            "tenantId": self.tenant_id,
             "userId": self.user_id,
             "context": self.context,
         }
@@ -63,6 +66,7 @@ class ChildStop:
             session_id=body["sessionId"],
             run_id=body["runId"],
             step=body["step"],
+            tenant_id=body["tenantId"],
             user_id=body["userId"],
             context=body["context"],
         )

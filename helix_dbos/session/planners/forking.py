@@ -68,7 +68,8 @@ def plan_fork(
     """The fork, and the commit that creates it. Calls that were open are closed, so that none runs twice."""
     point = point_after(kept)
     fork = Session.new(new_id, source.agent)
-    fork.user_id, fork.state, fork.progress = source.user_id, point.state, Progress(step=kept[-1].step)
+    fork.tenant_id, fork.user_id = source.tenant_id, source.user_id
+    fork.state, fork.progress = point.state, Progress(step=kept[-1].step)
     messages = source.history.messages[: point.message_count]
     messages += [outcomes.left_in_source(call).message for call in messages[-1].calls]
     copy, attributes = (

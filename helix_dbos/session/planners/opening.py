@@ -40,7 +40,7 @@ _NEW_TURN = {"usage": Usage(), "turn_steps": 0, "forced": 0, "unfinished": {}, "
 def new_session(entry: Entry, session_id: str) -> Session:
     """The session that an entry will create."""
     session = Session.new(session_id, entry.agent or "")
-    session.user_id = entry.user_id
+    session.tenant_id, session.user_id = entry.tenant_id, entry.user_id
     if entry.parent is not None:
         session.parent, session.depth = entry.parent.key, entry.parent.depth + 1
         session.companion, session.delegated = entry.companion, entry.companion is None
@@ -50,8 +50,12 @@ def new_session(entry: Entry, session_id: str) -> Session:
 
 
 def not_theirs(entry: Entry, session: Session) -> HelixError | None:
-    """The refusal of an entry that names another agent or user than the session's."""
+    """The refusal of an entry that names another tenant, agent or user than the session's."""
     name = f"Session '{session.id}' belongs to"
+    if entry.tenant_id not in (None, session.tenant_id):
+        return RunStartRejectedError(f"{name} another tenant, or to none. Choose another session id.")
+    if entry.user_id is not None and entry.tenant_id != session.tenant_id:
+        return RunStartRejectedError(f"{name} a tenant's user. Give tenant_id together with user_id.")
     if entry.agent not in (None, session.agent):
         return RunStartRejectedError(
             f"{name} agent '{session.agent}'. Resume it, or start '{entry.agent}' in a new session."
@@ -64,6 +68,8 @@ def not_theirs(entry: Entry, session: Session) -> HelixError | None:
 def refusal(entry: Entry, session: Session) -> HelixError | None:
     """Why a session that exists cannot take an entry, if it cannot."""
     name = f"Session '{session.id}'"
+    if entry.tenant_id not in (None, session.tenant_id) and not entry.must_be_new:
+        return not_theirs(entry, session)  # Not even what the session is doing is told.
     if session.running:
         return AgentAlreadyRunningError(
             f"{name} has a run in progress. Wait for its result, or interrupt it."

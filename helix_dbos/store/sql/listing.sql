@@ -11,13 +11,14 @@ AND s.key IN (SELECT session FROM {schema}.agent_filters WHERE kind = 'KIND' AND
 
 -- name: session_filters
 (%(id)s::text IS NULL OR s.id = %(id)s)
+    AND (%(tenant_id)s::text IS NULL OR s.tenant_id = %(tenant_id)s)
     AND (%(user_id)s::text IS NULL OR s.user_id = %(user_id)s)
     AND (%(agent)s::text IS NULL OR s.agent = %(agent)s)
     AND (%(status)s::text IS NULL OR s.status = %(status)s)
     {containing}
 
 -- name: select_sessions
-SELECT s.key AS page_key, s.id, s.agent, s.status, s.run_id::text, s.user_id,
+SELECT s.key AS page_key, s.id, s.agent, s.status, s.run_id::text, s.tenant_id, s.user_id,
     (SELECT id FROM {schema}.agent_sessions WHERE key = s.parent) AS parent_id,
     CASE WHEN %(brief)s THEN '{}' ELSE s.metadata::text END AS metadata,
     CASE WHEN %(brief)s THEN '{}' ELSE s.context::text END AS context,

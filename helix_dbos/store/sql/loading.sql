@@ -4,7 +4,7 @@
 -- name: session
 -- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
 -- those from the user's message `since` on. If there is no such message, that is the current turn's.
-SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.user_id, s.parent, s.depth,
+SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.tenant_id, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
     EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
     s.message_count, w.base, c.start IS NOT NULL AS compacted, s.indexed_version = s.version AS indexed,
@@ -52,6 +52,7 @@ FROM {schema}.agent_sessions s WHERE id = %(id)s;
 SELECT EXISTS (SELECT FROM {schema}.agent_sessions WHERE id = %(private)s) OR EXISTS (
     SELECT FROM {schema}.agent_sessions s WHERE id = %(public)s AND NOT (
         agent = %(agent)s AND user_id IS NOT DISTINCT FROM CAST(%(user_id)s AS text)
+        AND tenant_id IS NOT DISTINCT FROM CAST(%(tenant_id)s AS text)
         AND EXISTS (SELECT FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s))) AS private;
 
 -- name: live_checkpoints

@@ -2,7 +2,7 @@
 
 -- name: addressee
 -- The session, and the mail of it that has this id or this idempotency key.
-SELECT s.format, s.key, s.agent, s.user_id, s.delegated, m.id AS message_id, m.fingerprint,
+SELECT s.format, s.key, s.agent, s.tenant_id, s.user_id, s.delegated, m.id AS message_id, m.fingerprint,
     CASE WHEN CAST(%(metadata)s AS boolean) THEN s.metadata::text END AS metadata
 FROM {schema}.agent_sessions s LEFT JOIN LATERAL (
     SELECT id, fingerprint FROM {schema}.agent_mail WHERE session = s.key AND id = %(message_id)s

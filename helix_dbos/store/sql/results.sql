@@ -25,7 +25,7 @@ FROM due WHERE o.key = due.key AND o.key = ANY (ARRAY(SELECT key FROM due))
 RETURNING o.key, o.attempts, behind;
 
 -- name: read
-SELECT s.id, s.user_id, o.run_id::text, o.end_version, o.agent, o.status, o.format, o.usage, o.more_usage,
+SELECT s.id, s.tenant_id, s.user_id, o.run_id::text, o.end_version, o.agent, o.status, o.format, o.usage, o.more_usage,
     o.outcome::text, o.state::text, o.context::text, o.reply::text, o.questions::text
 FROM {schema}.agent_results o JOIN {schema}.agent_sessions s ON s.key = o.session WHERE o.key = %(key)s;
 

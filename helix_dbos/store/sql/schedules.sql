@@ -10,12 +10,14 @@ SELECT to_json(now()) AS now;
 
 -- name: put
 -- A tick that is owed stays owed, unless the times themselves are changed before a worker takes it.
-INSERT INTO {schema}.agent_schedules AS s (name, cron, timezone, request, next_tick, due_at)
-VALUES (%(name)s, %(cron)s, %(timezone)s, %(request)s, %(first)s, %(first)s)
+-- No row comes back if the name is another tenant's.
+INSERT INTO {schema}.agent_schedules AS s (name, tenant_id, cron, timezone, request, next_tick, due_at)
+VALUES (%(name)s, %(tenant_id)s, %(cron)s, %(timezone)s, %(request)s, %(first)s, %(first)s)
 ON CONFLICT (name) DO UPDATE SET cron = excluded.cron, timezone = excluded.timezone, request = excluded.request,
     format = excluded.format,
     next_tick = CASE WHEN {keeps_its_tick} THEN s.next_tick ELSE excluded.next_tick END,
     due_at = CASE WHEN {keeps_its_tick} THEN s.due_at ELSE excluded.due_at END
+WHERE s.tenant_id IS NOT DISTINCT FROM excluded.tenant_id
 RETURNING {shown};
 
 -- name: exists
@@ -26,6 +28,7 @@ DELETE FROM {schema}.agent_schedules WHERE name = %(name)s RETURNING key;
 
 -- name: page
 SELECT {shown} FROM {schema}.agent_schedules WHERE key > coalesce(CAST(%(cursor)s AS bigint), 0)
+    AND (%(tenant_id)s::text IS NULL OR tenant_id = %(tenant_id)s)
 ORDER BY key LIMIT %(limit)s;
 
 -- name: last_turn_is_unfinished

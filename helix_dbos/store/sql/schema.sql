@@ -76,7 +76,8 @@ CREATE TABLE agent_sessions (
     indexed_version  bigint,  -- The version up to which agent_facts is complete.
     more_usage     jsonb,  -- Keyed counts, beyond the four of `usage`.
     more_progress  json,  -- Keyed values, beyond those of `progress`.
-    mail_due_at    timestamptz  -- When its earliest mail that is not held is due.
+    mail_due_at    timestamptz,  -- When its earliest mail that is not held is due.
+    tenant_id      text
 ) WITH (fillfactor = 80);
 
 CREATE INDEX agent_sessions_by_parent ON agent_sessions (parent, key) WHERE parent IS NOT NULL;
@@ -85,8 +86,16 @@ CREATE INDEX agent_sessions_by_agent ON agent_sessions (agent, key);
 CREATE INDEX agent_sessions_by_status ON agent_sessions (status, key);
 CREATE INDEX agent_sessions_by_owner ON agent_sessions (owner) WHERE owner IS NOT NULL;
 CREATE INDEX agent_sessions_due ON agent_sessions (due_at) WHERE due_at IS NOT NULL;
--- Root runs that wait to be dispatched are found by agent and user. All else that is due is found by its time.
-CREATE INDEX agent_sessions_waiting ON agent_sessions (agent, coalesce(user_id, ''), coalesce(due_at, guarded_due_at))
+CREATE INDEX agent_sessions_by_tenant ON agent_sessions (tenant_id, key) WHERE tenant_id IS NOT NULL;
+
+-- Who takes turns: a tenant, or else a user. No id has a control character, so the two are never confused.
+CREATE FUNCTION agent_lane_v1(tenant_id text, user_id text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(E'\t' || tenant_id, user_id, '')
+$$;
+
+-- Root runs that wait to be dispatched are found by agent, lane and user. All else that is due is found by its time.
+CREATE INDEX agent_sessions_waiting
+    ON agent_sessions (agent, agent_lane_v1(tenant_id, user_id), coalesce(user_id, ''), coalesce(due_at, guarded_due_at))
     WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL;
 CREATE INDEX agent_sessions_otherwise_due ON agent_sessions (coalesce(due_at, guarded_due_at))
     WHERE coalesce(due_at, guarded_due_at) IS NOT NULL
@@ -239,6 +248,7 @@ CREATE TABLE agent_schedules (
     last_tick      timestamptz,  -- The latest that was not skipped.
     format         smallint NOT NULL DEFAULT 1,
     name           text NOT NULL UNIQUE,
+    tenant_id      text,
     cron           text NOT NULL,
     timezone       text NOT NULL,
     request        json NOT NULL,  -- The agent, the message and the options of each tick.
@@ -585,37 +595,49 @@ BEGIN
 END $$;
 
 -- Takes up to `room` of the root runs that wait for these agents, and puts each off by `again` in case its taker
--- dies. The runs of one agent and one user form a lane. The lanes take turns, beginning after the one that is
--- given, and each gives its oldest run. `held` counts each user's runs, and a user who has `share` gets no more.
+-- dies. Each agent's lanes take turns, beginning after the one that is given, and so do the users in a lane,
+-- beginning after the one that `served` has for it. Each user gives their oldest run. `held` counts each lane's
+-- runs, and a lane that has `share` gets no more.
 CREATE FUNCTION agent_take_turns_v1(
-    agents text[], lane_agent text, lane_user text, room integer, held jsonb, share integer, again interval, known_format integer
-) RETURNS TABLE (id text, run_id uuid, epoch integer, agent text, user_id text)
+    agents text[], lane_agent text, lane text, served jsonb, room integer, held jsonb, share integer, again interval,
+    known_format integer
+) RETURNS TABLE (id text, run_id uuid, epoch integer, agent text, tenant_id text, user_id text)
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 #variable_conflict use_column
 DECLARE
     took boolean := true;  -- Whether another round of the lanes may find anything.
+    after_user text;
+    taken record;
 BEGIN
     WHILE room > 0 LOOP
-        SELECT agent, coalesce(user_id, '') INTO lane_agent, lane_user FROM agent_sessions
+        SELECT agent, agent_lane_v1(tenant_id, user_id) INTO lane_agent, lane FROM agent_sessions
         WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
-            AND (agent, coalesce(user_id, '')) > (lane_agent, lane_user)
+            AND (agent, agent_lane_v1(tenant_id, user_id)) > (lane_agent, lane)
         ORDER BY 1, 2 LIMIT 1;
         IF NOT FOUND THEN
             EXIT WHEN NOT took;
-            SELECT '', '', false INTO lane_agent, lane_user, took;
+            SELECT '', '', false INTO lane_agent, lane, took;
         ELSIF lane_agent <> ALL (agents) THEN
-            SELECT coalesce(max(coalesce(user_id, '')), lane_user) INTO lane_user FROM agent_sessions
+            SELECT coalesce(max(agent_lane_v1(tenant_id, user_id)), lane) INTO lane FROM agent_sessions
             WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL AND agent = lane_agent;
-        ELSIF lane_user = '' OR coalesce((held->>lane_user)::integer, 0) < share THEN
-            RETURN QUERY UPDATE agent_sessions SET dispatched = true, due_at = now() + again WHERE key = (
-                SELECT key FROM agent_sessions
-                WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
-                    AND agent = lane_agent AND coalesce(user_id, '') = lane_user
-                    AND coalesce(due_at, guarded_due_at) <= now() AND format <= known_format
-                ORDER BY coalesce(due_at, guarded_due_at) LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
-            RETURNING id, run_id, epoch, agent, user_id;
-            CONTINUE WHEN NOT FOUND;
-            SELECT true, room - 1, held || jsonb_build_object(lane_user, coalesce((held->>lane_user)::integer, 0) + 1)
+        ELSIF lane = '' OR coalesce((held->>lane)::integer, 0) < share THEN
+            after_user := served->>lane;
+            LOOP
+                UPDATE agent_sessions SET dispatched = true, due_at = now() + again WHERE key = (
+                    SELECT key FROM agent_sessions
+                    WHERE status = 'queued' AND NOT dispatched AND stop IS NULL AND parent IS NULL
+                        AND agent = lane_agent AND agent_lane_v1(tenant_id, user_id) = lane
+                        AND coalesce(user_id, '') >= coalesce(after_user || E'\x01', '')  -- The least text after it.
+                        AND coalesce(due_at, guarded_due_at) <= now() AND format <= known_format
+                    ORDER BY coalesce(user_id, ''), coalesce(due_at, guarded_due_at) LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
+                RETURNING id, run_id, epoch, agent, tenant_id, user_id INTO taken;
+                EXIT WHEN FOUND OR after_user IS NULL;
+                after_user := NULL;
+            END LOOP;
+            CONTINUE WHEN taken.id IS NULL;
+            RETURN QUERY SELECT taken.id, taken.run_id, taken.epoch, taken.agent, taken.tenant_id, taken.user_id;
+            IF taken.tenant_id IS NOT NULL THEN served := served || jsonb_build_object(lane, coalesce(taken.user_id, '')); END IF;
+            SELECT true, room - 1, held || jsonb_build_object(lane, coalesce((held->>lane)::integer, 0) + 1)
             INTO took, room, held;
         END IF;
     END LOOP;
@@ -1154,8 +1176,9 @@ BEGIN
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'create' THEN
         INSERT INTO agent_sessions
-            (id, agent, user_id, parent, depth, companion, delegated, run_id, status, indexed_version)
-        SELECT n.id, n.agent, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0
+            (id, agent, tenant_id, user_id, parent, depth, companion, delegated, run_id, status, indexed_version, format)
+        SELECT n.id, n.agent, n.tenant_id, n.user_id, n.parent, n.depth, n.companion, n.delegated, n.run_id, 'queued', 0,
+            CASE WHEN n.tenant_id IS NULL THEN 1 ELSE 2 END
         FROM jsonb_populate_record(NULL::agent_sessions, c->'create') n
         ON CONFLICT (id) DO NOTHING RETURNING * INTO s;
         IF NOT FOUND THEN RETURN 'stale'; END IF;

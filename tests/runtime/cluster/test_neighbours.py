@@ -246,7 +246,7 @@ async def test_a_user_who_has_their_share_does_not_overtake_their_own_waiting_ru
         for _ in range(6):
             await helix.start(stuck.agent, "go", user_id="busy")
         runs = [await helix.start(gate.agent, "go", user_id="busy", session_id=f"s{n}") for n in range(3)]
-        await eventually(lambda: helix._service.reads.worker.users_waiting)
+        await eventually(lambda: helix._service.reads.worker.lanes_waiting)
         gate.open()
         await runs[0].result()
         await helix.run(gate.agent, "go", user_id="busy", session_id="s3")
