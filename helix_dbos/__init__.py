@@ -46,6 +46,7 @@ from helix_dbos.limits import (
 )
 from helix_dbos.mail import Sent, WaitingMessage
 from helix_dbos.messages import File, Message
+from helix_dbos.money import Budget, Price, Spend
 from helix_dbos.paging import Page
 from helix_dbos.results import (
     AnswerResult,
@@ -99,6 +100,7 @@ __all__ = [
     "BlockingHelix",
     "BlockingRun",
     "BlockingSent",
+    "Budget",
     "CallContext",
     "Checkpoint",
     "Chunk",
@@ -123,6 +125,7 @@ __all__ = [
     "OwedResult",
     "Page",
     "PendingCall",
+    "Price",
     "Principal",
     "ProviderError",
     "QueueLimits",
@@ -141,6 +144,7 @@ __all__ = [
     "SessionInfo",
     "SetupError",
     "Snapshot",
+    "Spend",
     "StaleStateError",
     "StateSizeExceededError",
     "StoreLimits",

@@ -3,25 +3,29 @@
 import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Generic, Never, Self, TypeAlias
 
 from typing_extensions import TypeForm
 
 from helix_dbos.compaction import READ_RESULT, Compaction
-from helix_dbos.context import ResultContext, RunContext
+from helix_dbos.context import ResultContext, RunContext, ToolContext
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.handoffs import check_can_share, check_can_take_over, handoff_tool_name
 from helix_dbos.history import History
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
-from helix_dbos.model_spec import ModelSpec, check_model
+from helix_dbos.model_spec import Models, checked_models, is_model_function
+from helix_dbos.money import BudgetChoice, checked_budgets
 from helix_dbos.results import Output, State
-from helix_dbos.signatures import check_takes_one
+from helix_dbos.signatures import can_take, check_takes_one
 from helix_dbos.tool_types import PlainFunction, Suits
 from helix_dbos.tools import FINISH, Delegate, FunctionTool, RequiresApproval, Tool, Toolset, check_name, tool
 from helix_dbos.values.shapes import Shape
 from helix_dbos.values.state import state_shape
 
 Instructions: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
+ModelChoice: TypeAlias = Models | Callable[[RunContext], Models | Awaitable[Models]]
 _NO_OUTPUT: Any = None  # With `| None` in the annotation, mypy would not read `A | B` as a type.
 
 
@@ -30,6 +34,7 @@ _NO_OUTPUT: Any = None  # With `| None` in the annotation, mypy would not read `
 Tools: TypeAlias = Sequence[
     Suits[Callable[[State], None]] | Toolset | PlainFunction | tuple[Never, "Tools[State]"]
 ]
+ToolsFunction: TypeAlias = Callable[[RunContext], Sequence[Any] | Awaitable[Sequence[Any]]]
 
 
 class Agent(Generic[State, Output]):
@@ -37,19 +42,23 @@ class Agent(Generic[State, Output]):
 
     Args:
         name: Stored with each session, so keep it stable across deploys.
-        model: A `"provider:name"` string, a pydantic-ai `Model`, or a `helix_dbos.models.Model`.
+        model: A `"provider:name"` string, a pydantic-ai `Model`, or a `helix_dbos.models.Model`. Also a list
+            of them to try in order, or a sync or async function of the `RunContext` that chooses for each run.
         instructions: Text, or a sync or async function of the `RunContext`, called before each request.
         description: What a parent agent is told about this one.
-        tools: Tools, toolsets and plain functions.
+        tools: Tools, toolsets and plain functions, or a function of the `RunContext` that lists them for each run.
         state_type: A model, dataclass or TypedDict. Without one, the state is a dict.
         output_type: The type of `result.output`. The run then ends only when the model gives one.
         model_settings: Passed to the model with each request.
         capabilities: How the model can be forced to finish, where its provider's profile is wrong.
         model_retries: How often a retryable provider error repeats a request.
+        retry_for: How long a run waits a provider's outage out, holding no slot.
         companions: Agents that this one may spawn as named, lasting children.
+        handoffs: Agents that this one may give its session to. Give one that is defined later by its name.
         history: Chooses the messages to send, such as `trim_history(...)`.
         compaction: `True` or a `Compaction`, to keep a session within its model's window however long it gets.
         max_steps: The most model replies in one turn.
+        budget: A `Budget`, a list of them, or a function of the `RunContext` that returns either.
         queue: Limits on this agent's runs across all replicas.
         on_result: A sync or async function of a `ResultContext`, called after each root run until it succeeds.
     """
@@ -58,26 +67,31 @@ class Agent(Generic[State, Output]):
         self,
         name: str,
         *,
-        model: ModelSpec,
+        model: ModelChoice,
         instructions: Instructions = "",
         description: str = "",
-        tools: Tools[State] = (),
+        tools: Tools[State] | ToolsFunction = (),
         state_type: type[State] | None = None,
         output_type: TypeForm[Output] = _NO_OUTPUT,
         model_settings: Mapping[str, Any] | None = None,
         capabilities: ModelCapabilities | None = None,
         model_retries: int = 3,
+        retry_for: timedelta | None = None,
         hooks: Hooks | None = None,
         companions: Sequence["Agent[Any, Any]"] = (),
+        handoffs: Sequence["Agent[Any, Any] | str"] = (),
         history: History | None = None,
         compaction: bool | Compaction | None = False,
         max_steps: int = 50,
         usage_limits: UsageLimits | None = None,
+        budget: BudgetChoice = None,
         queue: QueueLimits | None = None,
         on_result: Callable[[ResultContext], object] | None = None,
     ) -> None:
         check_name(name, "An agent's name")
-        check_model(model)
+        _check_model_choice(name, model)
+        _check_retry_for(name, retry_for)
+        _check_budget(name, budget)
         check_count(max_steps, "max_steps")
         check_count(model_retries, "model_retries", minimum=0)
         _check_type(name, "instructions", instructions, str, or_function_of="the context")
@@ -98,32 +112,40 @@ class Agent(Generic[State, Output]):
         self.model = model
         self.instructions = instructions
         self.description = description
-        self.tools = _checked_tools(name, tools, {FINISH, READ_RESULT} if compaction else {FINISH})
+        self.handoffs = tuple(checked_list(handoffs, f"Agent '{name}': handoffs"))
+        self._handoff_names = _handoff_names(name, self.handoffs)
+        self._reserved_names = {FINISH, *map(handoff_tool_name, self._handoff_names)}
+        self._reserved_names |= {READ_RESULT} if compaction else set()
+        self._tools_function = _tools_function(name, tools)
+        self.tools = () if self._tools_function else checked_tools(self, tools)
         self.state_type = state_type
         self.output_type: TypeForm[Output] | None = output_type
         self.model_settings = dict(model_settings or {})
         self.capabilities = capabilities
         self.model_retries = model_retries
+        self.retry_for = retry_for
         self.hooks = hooks
         self.companions = tuple(companions)
         self.history = history
         self.compaction = Compaction() if compaction is True else compaction or None
         self.max_steps = max_steps
         self.usage_limits = usage_limits
+        self.budget = budget
         self.queue = queue
         self.on_result = on_result
         self._original: Agent[State, Output] | None = None
         self._state = state_shape(state_type, f"The state of agent '{name}'")
+        check_handoffs(self, {})
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
 
-    def override(self, *, model: ModelSpec) -> Self:
+    def override(self, *, model: ModelChoice) -> Self:
         """Return a copy with another model, for tests.
 
         Give the copy to `Helix`, or use it in a `with` block to swap this agent's model for a while.
         """
-        check_model(model)
+        _check_model_choice(self.name, model)
         copied = copy.copy(self)
         copied.model, copied._original = model, self
         return copied
@@ -173,9 +195,72 @@ def _check_type(agent: str, what: str, value: object, kind: Any, *, or_function_
         raise InvalidInputError(f"Agent '{agent}': {what} cannot be a {type(value).__name__}.")
 
 
-def _checked_tools(agent: str, given: Sequence[Any], reserved: set[str]) -> tuple[Tool | Toolset, ...]:
+def _check_model_choice(agent: str, model: Any) -> None:
+    if is_model_function(model):
+        check_takes_one(model, f"Agent '{agent}': a model function", "the context")
+    else:
+        checked_models(model)
+
+
+def _check_retry_for(agent: str, retry_for: object) -> None:
+    if retry_for is not None and not (isinstance(retry_for, timedelta) and retry_for > timedelta()):
+        raise InvalidInputError(
+            f"Agent '{agent}': retry_for must be a positive timedelta, not {retry_for!r}."
+        )
+
+
+def _check_budget(agent: str, budget: object) -> None:
+    if callable(budget):
+        check_takes_one(budget, f"Agent '{agent}': a budget function", "the context")
+    else:
+        checked_budgets(budget, f"Agent '{agent}': budget")
+
+
+def _handoff_names(agent: str, handoffs: Sequence[Any]) -> list[str]:
+    names = [target.name if isinstance(target, Agent) else target for target in handoffs]
+    for name in names:
+        check_name(name, f"Agent '{agent}': each of handoffs, if it is not an Agent,")
+    if agent in names or len(set(map(handoff_tool_name, names))) < len(names):
+        raise InvalidInputError(f"Agent '{agent}': handoffs must be other agents, each given once.")
+    return names
+
+
+def check_handoffs(agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]) -> None:
+    """Refuse state types that cannot share a session of this agent. A name that is not in `by_name` is passed over."""
+    reached = [agent]
+    for source in reached:
+        for target in filter(
+            None, (by_name.get(one) if isinstance(one, str) else one for one in source.handoffs)
+        ):
+            if all(target.name != earlier.name for earlier in reached):
+                check_can_take_over(source, target)
+                reached.append(target)
+    check_can_share(*reached)
+
+
+def _tools_function(agent: str, tools: Any) -> ToolsFunction | None:
+    if isinstance(tools, Tool | Toolset) or not callable(tools):
+        return None
+    if not can_take(tools, 1) or _looks_like_a_tool(tools):
+        raise InvalidInputError(
+            f"Agent '{agent}': tools must be a list, or a function of the context that returns one."
+        )
+    function: ToolsFunction = tools
+    return function
+
+
+def _looks_like_a_tool(function: Callable[..., Any]) -> bool:
+    """Whether this is more likely one tool, given without its list."""
+    hints = getattr(function, "__annotations__", {})
+    return any(
+        hint in (str, int, float, bool, ToolContext) for name, hint in hints.items() if name != "return"
+    )
+
+
+def checked_tools(owner: Agent[Any, Any], given: Any) -> tuple[Tool | Toolset, ...]:
+    """What an agent was given as its tools, or what its tools function returned, with functions made tools."""
     tools: list[Tool | Toolset] = []
-    names = set(reserved)
+    agent, names = owner.name, set(owner._reserved_names)
     for item in checked_list(given, f"Agent '{agent}': tools"):
         if isinstance(item, Agent):
             raise InvalidInputError(f"Agent '{agent}': pass {item.name}.as_tool(), not the agent itself.")

@@ -298,6 +298,8 @@ class BlockingHelix:
     checkpoints = _verb(Helix.checkpoints)
     runs = _verb(Helix.runs)
     sessions = _verb(Helix.sessions)
+    counts = _verb(Helix.counts)
+    spend = _verb(Helix.spend)
     pending = _verb(Helix.pending)
     schedule = _verb(Helix.schedule)
     unschedule = _verb(Helix.unschedule)

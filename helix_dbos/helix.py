@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 from helix_dbos.access import Authenticate, Authorize
@@ -15,6 +15,8 @@ from helix_dbos.files import FileInfo
 from helix_dbos.limits import StoreLimits
 from helix_dbos.mail import OnBusy, SendMode, Sent, WaitingMessage
 from helix_dbos.messages import File, Message, UserInput
+from helix_dbos.models.prices import Prices
+from helix_dbos.money import Price, Spend, SpendKey
 from helix_dbos.paging import Page, paged
 from helix_dbos.results import (
     AnswerResult,
@@ -123,6 +125,7 @@ class Helix:
         drain_timeout: Seconds that runs get at shutdown, before they are handed over.
         retention: How long a finished run's chunks and DBOS rows are kept. `None` keeps them.
         trace_content: Put messages, arguments and results on OpenTelemetry spans.
+        prices: Prices by a model's name, for models that genai-prices does not know or that cost you otherwise.
     """
 
     def __init__(
@@ -147,6 +150,7 @@ class Helix:
         drain_timeout: float = 10.0,
         retention: timedelta | None = timedelta(days=1),
         trace_content: bool = False,
+        prices: Mapping[str, Price] | None = None,
     ) -> None:
         self._catalog = Catalog(agents, worker=worker)
         self._settings = Settings(
@@ -167,6 +171,7 @@ class Helix:
             drain_timeout=drain_timeout,
             retention=retention,
             trace_content=trace_content,
+            prices=Prices(prices),
         )
         self._open: Runtime | None = None
         self._lifetime: AsyncExitStack | None = None
@@ -514,6 +519,41 @@ class Helix:
             tenant_id=tenant_id,
             status=status,
             parent=parent_session_id,
+        )
+
+    async def counts(
+        self,
+        *,
+        tenant_id: str | None = None,
+        user_id: str | None = None,
+        agent: Agent[Any, Any] | str | None = None,
+        status: Status | None = None,
+        metadata: Mapping[str, object] | None = None,
+        context: Mapping[str, object] | None = None,
+        parent_session_id: str | None = None,
+    ) -> dict[Status, int]:
+        """How many of the sessions that `sessions` would list have each status."""
+        filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
+        return await self._service.lists.counts(
+            **filters, tenant_id=tenant_id, status=status, parent=parent_session_id
+        )
+
+    async def spend(
+        self,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        tenant_id: str | None = None,
+        user_id: str | None = None,
+        agent: Agent[Any, Any] | str | None = None,
+        group_by: Sequence[SpendKey] = (),
+    ) -> list[Spend]:
+        """What the ledger has from `since` up to `until`: one row, or one for each group, in the groups' order.
+
+        Each time is an aware `datetime`, or a `date`, which begins at midnight UTC.
+        """
+        return await self._service.spending.totals(
+            since=since, until=until, group_by=group_by, tenant_id=tenant_id, user_id=user_id, agent=agent
         )
 
     @paged

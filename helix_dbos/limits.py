@@ -1,10 +1,12 @@
 """Limits on sizes, tokens, concurrency and models, and the token counts that they apply to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import TypeVar
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from typing import Literal, TypeVar
 
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.values.dollars import EXACT, Dollars, plain, to_dollars
 from helix_dbos.values.json import JsonObject
 
 POSTGRES_MAX_JSONB_BYTES = 2**28 - 1
@@ -43,12 +45,19 @@ def _check_optional_counts(limits: object, *names: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Model requests and tokens. `cached_tokens` are the input tokens read from a provider's cache."""
+    """Model requests, their tokens, and their `cost` in dollars, which is `None` if any token's price is unknown.
+
+    `input_tokens` include those read from a provider's cache (`cached_tokens`) and those written to it.
+    `output_tokens` include `reasoning_tokens`. Two usages are equal if their counts are.
+    """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: Decimal | None = field(default=None, compare=False)
 
     @property
     def total_tokens(self) -> int:
@@ -61,16 +70,33 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self._cost_with(other),
         )
 
+    def _cost_with(self, other: "Usage") -> Decimal | None:
+        if self.cost is None:
+            return None if self.total_tokens else other.cost
+        if other.cost is None:
+            return None if other.total_tokens else self.cost
+        return EXACT.add(self.cost, other.cost)
+
     def to_json(self) -> JsonObject:
-        """The wire's form."""
-        return {
+        """The wire's form. The cost is text, so that no reader takes it for a float."""
+        body: JsonObject = {
             "requests": self.requests,
             "inputTokens": self.input_tokens,
             "outputTokens": self.output_tokens,
             "cachedTokens": self.cached_tokens,
         }
+        if self.cache_write_tokens:
+            body["cacheWriteTokens"] = self.cache_write_tokens
+        if self.reasoning_tokens:
+            body["reasoningTokens"] = self.reasoning_tokens
+        if self.cost is not None:
+            body["cost"] = plain(self.cost)
+        return body
 
     @staticmethod
     def from_json(body: JsonObject | None) -> "Usage":
@@ -82,6 +108,9 @@ class Usage:
             int(body.get("inputTokens", 0)),
             int(body.get("outputTokens", 0)),
             int(body.get("cachedTokens", 0)),
+            int(body.get("cacheWriteTokens", 0)),
+            int(body.get("reasoningTokens", 0)),
+            None if body.get("cost") is None else to_dollars(body["cost"], "A usage's cost"),
         )
 
 
@@ -99,15 +128,23 @@ class StoreLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class UsageLimits:
-    """The most that one run may use, its children included."""
+    """The most that one run may use, its children included. `per="turn"` counts on across a turn's pauses."""
 
     max_requests: int | None = None
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_cost: Dollars | None = None
+    per: Literal["run", "turn"] = "run"
 
     def __post_init__(self) -> None:
-        _check_optional_counts(self, *(limit.name for limit in fields(self)))
+        _check_optional_counts(
+            self, "max_requests", "max_input_tokens", "max_output_tokens", "max_total_tokens"
+        )
+        if self.max_cost is not None:
+            object.__setattr__(self, "max_cost", to_dollars(self.max_cost, "UsageLimits.max_cost"))
+        if self.per not in ("run", "turn"):
+            raise InvalidInputError(f"UsageLimits.per must be 'run' or 'turn', not {self.per!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

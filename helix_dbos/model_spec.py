@@ -1,7 +1,7 @@
 """What may be given as a model."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from helix_dbos.errors import InvalidInputError
@@ -20,6 +20,23 @@ class _PydanticAIModel(Protocol):
 
 
 ModelSpec: TypeAlias = str | _Model | _PydanticAIModel
+Models: TypeAlias = ModelSpec | Sequence[ModelSpec]
+"""A model, or several that are tried in order."""
+
+
+def is_model_function(given: object) -> bool:
+    """Whether this is a function that chooses the model, and not a model that happens to be callable."""
+    return callable(given) and not (isinstance(given, type) or _is_model_object(given))
+
+
+def checked_models(given: object) -> list[object]:
+    """A model or a list of them, as a list."""
+    models = list(given) if isinstance(given, list | tuple) else [given]
+    if not models:
+        raise InvalidInputError("A list of models must have at least one.")
+    for model in models:
+        check_model(model)
+    return models
 
 
 def check_model(model: object) -> None:
@@ -30,12 +47,16 @@ def check_model(model: object) -> None:
             raise InvalidInputError(
                 f"The model {model!r} must be written 'provider:name', as in 'anthropic:claude-sonnet-4-6'."
             )
-    elif isinstance(model, type) or not (callable(getattr(model, "stream", None)) or is_pydantic_ai(model)):
+    elif isinstance(model, type) or not _is_model_object(model):
         found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise InvalidInputError(
             "model must be a 'provider:name' string, a pydantic-ai Model or an object with a "
             f"stream(request) method, not {found}."
         )
+
+
+def _is_model_object(model: object) -> bool:
+    return callable(getattr(model, "stream", None)) or is_pydantic_ai(model)
 
 
 def is_pydantic_ai(model: object) -> bool:

@@ -93,6 +93,8 @@ class SessionInfo:
     created_at: datetime
     updated_at: datetime
     tenant_id: str | None = None
+    active_agent: str = ""
+    """The agent that has the session now. It is `agent` until a handoff."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -611,6 +611,15 @@ BEGIN
     END IF;
 END $$;
 
+-- Adds keyed counts up. An amount of money stays text, so that no reader takes it for a float.
+CREATE FUNCTION agent_add_usage_v1(total jsonb, more jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT coalesce(total, '{}')
+            || jsonb_object_agg(key, CASE jsonb_typeof(value) WHEN 'string' THEN to_jsonb(sum::text) ELSE to_jsonb(sum) END)
+        FROM jsonb_each(more), LATERAL (SELECT (more->>key)::numeric + coalesce((total->>key)::numeric, 0) AS sum) added), total);
+END $$;
+
 CREATE FUNCTION agent_effect_end_v1(INOUT s agent_sessions, ending jsonb) LANGUAGE plpgsql AS $$
 DECLARE
     used bigint[] := ending->>'usage';
@@ -618,11 +627,7 @@ DECLARE
 BEGIN
     IF s.status IN ('queued', 'active') THEN  -- A paused run that is stopped was counted at its pause.
         s.usage := ARRAY[s.usage[1] + used[1], s.usage[2] + used[2], s.usage[3] + used[3], s.usage[4] + used[4]];
-        IF more IS NOT NULL THEN
-            SELECT coalesce(s.more_usage, '{}')
-                || jsonb_object_agg(key, value::numeric + coalesce((s.more_usage->>key)::numeric, 0))
-            INTO s.more_usage FROM jsonb_each_text(more);
-        END IF;
+        IF more IS NOT NULL THEN s.more_usage := agent_add_usage_v1(s.more_usage, more); END IF;
     END IF;
     s.status := ending->>'status';
     s.owner := NULL;
@@ -644,6 +649,7 @@ BEGIN
         INSERT INTO agent_facts (session, position, kind, name)
         SELECT s.key, s.message_count + (fact->>'position')::integer, fact->>'kind', fact->>'name'
         FROM jsonb_array_elements(facts) fact ON CONFLICT DO NOTHING;
+        IF facts @> '[{"kind": "handoff"}]' THEN UPDATE agent_sessions SET format = 2 WHERE key = s.key AND format < 2; END IF;
     END IF;
     FOREACH line IN ARRAY string_to_array(messages, E'\n') LOOP
         INSERT INTO agent_messages (session, position, run_id, created_at, role, body)

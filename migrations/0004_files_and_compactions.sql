@@ -94,9 +94,10 @@ BEGIN
     UPDATE agent_sessions SET format = 2 WHERE key = s.key AND format < 2;
 END $$;
 
-CREATE FUNCTION agent_effect_use_v1(INOUT s agent_sessions, counts jsonb) LANGUAGE plpgsql AS $$
+CREATE FUNCTION agent_effect_use_v1(INOUT s agent_sessions, used jsonb) LANGUAGE plpgsql AS $$
 BEGIN
-    s.usage := ARRAY(SELECT s.usage[n] + (counts->>(n - 1))::bigint FROM generate_series(1, 4) n ORDER BY n);
+    s.usage := ARRAY(SELECT s.usage[n] + (used->'usage'->>(n - 1))::bigint FROM generate_series(1, 4) n ORDER BY n);
+    s.more_usage := agent_add_usage_v1(s.more_usage, used->'moreUsage');
 END $$;
 
 -- Gives a fork the files and compactions that its source had at a checkpoint, and a share in the bytes.

@@ -194,7 +194,14 @@ def to_reply(response: ai.ModelResponse) -> ModelReply:
 
 def to_usage(usage: RequestUsage) -> Usage:
     """Return what one request used."""
-    return Usage(1, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
+    return Usage(
+        requests=1,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        reasoning_tokens=usage.output_reasoning_tokens,
+    )
 
 
 def _our_part(part: ai.ModelResponsePart, tool_names: Mapping[str, str]) -> Part:

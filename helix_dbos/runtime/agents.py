@@ -14,6 +14,7 @@ from helix_dbos.compaction import Compaction
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import ModelCapabilities
 from helix_dbos.messages import Message, ToolCall
+from helix_dbos.model_spec import checked_models, is_model_function
 from helix_dbos.models import Model, ToolSpec
 from helix_dbos.models.resolve import resolve_model
 from helix_dbos.results import RunResult
@@ -25,6 +26,8 @@ from helix_dbos.values import state
 from helix_dbos.values.shapes import Shape
 
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+_MOST_NAMED_MODELS = 32
+"""How many `provider:name` models of one agent keep their clients between runs."""
 _toolset_uses: WeakKeyDictionary[asyncio.AbstractEventLoop, list[int]] = WeakKeyDictionary()
 """A toolset's `id`, once for each open agent that has it. Its connection belongs to one event loop."""
 
@@ -62,58 +65,86 @@ class Toolbox:
 
 
 class LoadedAgent:
-    """An agent that is defined in this process. Await `prepare` before using `model`, `completion` or `toolbox`."""
+    """An agent that is defined in this process. Await `prepare` before using its models, `completion` or `toolbox`.
 
-    model: Model
-    summariser: Model
+    An agent whose model or tools are a function has neither. Each of its runs sets them on a copy of its own.
+    """
+
+    models: Sequence[Model]
+    summarisers: Sequence[Model]
     completion: Completion | None
 
     def __init__(self, agent: Agent[Any, Any], builtin: Sequence[Tool]) -> None:
         self.definition = agent
         self.name = agent.name
         self.state: Shape = agent._state
+        self.tools = agent.tools
         self._builtin = builtin
-        self._spec: object = self  # What `model` was resolved from; nothing yet.
-        self._adapters: list[Any] = []
+        self._spec: object = self  # What `models` was resolved from; nothing yet.
         self._toolbox: tuple[list[Tool], Toolbox] | None = None
-        self._preparing = asyncio.Lock()
+        self._adapters: list[Any] = []
+        """The models that were made here, and are closed with this object."""
+        # The copies share the rest.
+        self._lasting_adapters = self._adapters
+        self._by_name: dict[str, Model] = {}
+        self._completions: dict[ModelCapabilities, Completion | None] = {}
+        self._resolving = asyncio.Lock()
+
+    def for_one_run(self) -> "LoadedAgent":
+        copied = copy.copy(self)
+        copied._adapters = []
+        return copied
 
     async def prepare(self) -> None:
         """Resolve the model, and refuse an agent that it cannot finish."""
-        if (spec := self.definition.model) is self._spec:
-            return
-        async with self._preparing:
-            if spec is self._spec:
-                return
-            model, compaction = await self._resolved(spec), self.definition.compaction
-            self.summariser = (
-                await self._resolved(compaction.model) if compaction and compaction.model else model
-            )
-            declared = self.definition.capabilities or getattr(model, "capabilities", None)
-            self.completion = completion_for(self.definition, declared or ModelCapabilities())
-            self.model, self._spec = model, spec
+        if (spec := self.definition.model) is not self._spec and not is_model_function(spec):
+            async with self._resolving:
+                if spec is not self._spec:
+                    await self._use(checked_models(spec))
+                    self._spec = spec
+
+    async def use_models(self, specs: Sequence[object]) -> None:
+        async with self._resolving:
+            await self._use(specs)
+
+    async def _use(self, specs: Sequence[object]) -> None:
+        models, compaction = [await self._resolved(spec) for spec in specs], self.definition.compaction
+        summarisers = [await self._resolved(compaction.model)] if compaction and compaction.model else models
+        capabilities = self.definition.capabilities or _common_capabilities(models)
+        if capabilities not in self._completions:
+            self._completions[capabilities] = completion_for(self.definition, capabilities)
+        self.models, self.summarisers, self.completion = models, summarisers, self._completions[capabilities]
 
     async def _resolved(self, spec: object) -> Model:
-        model = await in_thread(resolve_model, spec) if isinstance(spec, str) else resolve_model(spec)
-        self._adapters += [model] if model is not spec else []
+        if not isinstance(spec, str):
+            model = resolve_model(spec)
+            self._adapters += [model] if model is not spec else []
+        elif spec in self._by_name:
+            model = self._by_name[spec]
+        elif len(self._by_name) < _MOST_NAMED_MODELS:
+            model = self._by_name[spec] = await in_thread(resolve_model, spec)
+            self._lasting_adapters.append(model)
+        else:
+            self._adapters.append(model := await in_thread(resolve_model, spec))
         return model
 
     @property
     def budget(self) -> Budget:
         """The sizes that compaction keeps to."""
-        window, other = (getattr(model, "context_window", None) for model in (self.model, self.summariser))
-        return Budget.of(self.definition.compaction or Compaction(), window, other)
+        options = self.definition.compaction or Compaction()
+        return Budget.of(options, _smallest_window(self.models), _smallest_window(self.summarisers))
 
     @property
     def summariser_settings(self) -> Mapping[str, Any]:
         """A transcript is sent only once, so a provider is not asked to cache it."""
-        own = self.definition.model_settings if self.summariser is self.model else {}
+        own = self.definition.model_settings if self.summarisers is self.models else {}
         settings = {name: value for name, value in own.items() if name not in _ONLY_WITH_TOOLS}
-        return settings | ({"cache": False} if self.summariser in self._adapters else {})
+        adapters = [*self._adapters, *self._lasting_adapters]
+        return settings | ({"cache": False} if all(model in adapters for model in self.summarisers) else {})
 
     async def toolbox(self, calls: Sequence[ToolCall] = ()) -> Toolbox:
         """All the tools, or enough for these open calls, which a toolset that they do not need must not hold up."""
-        items = [*self.definition.tools, *self._builtin, *([self.completion.tool] if self.completion else [])]
+        items = [*self.tools, *self._builtin, *([self.completion.tool] if self.completion else [])]
         called = {call.tool_name for call in calls}
         needs_toolsets = not called or called - {item.name for item in items if isinstance(item, Tool)}
         tools: list[Tool] = []
@@ -144,9 +175,9 @@ class LoadedAgent:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
-        """Close the agent's connections afterwards, except a toolset's that another `Helix` still uses."""
+        """Close the agent's connections afterwards, except a toolset's that is still in use elsewhere."""
         loop = asyncio.get_running_loop()
-        toolsets = {id(item): item for item in self.definition.tools if isinstance(item, Toolset)}
+        toolsets = {id(item): item for item in self.tools if isinstance(item, Toolset)}
         uses = _toolset_uses.setdefault(loop, [])
         uses += toolsets
         try:
@@ -156,3 +187,17 @@ class LoadedAgent:
                 uses.remove(key)
             for closable in [*self._adapters, *(item for key, item in toolsets.items() if key not in uses)]:
                 await logged(f"close a connection of agent '{self.name}'", closable.aclose())
+
+
+def _common_capabilities(models: Sequence[Model]) -> ModelCapabilities:
+    """Any of the models may get a request, so only what all of them can do counts."""
+    each = [getattr(model, "capabilities", None) or ModelCapabilities() for model in models]
+    return ModelCapabilities(
+        forced_tool_choice=all(one.forced_tool_choice for one in each),
+        native_output=all(one.native_output for one in each),
+        recursive_schemas=all(one.recursive_schemas for one in each),
+    )
+
+
+def _smallest_window(models: Sequence[Model]) -> int | None:
+    return min(filter(None, (getattr(model, "context_window", None) for model in models)), default=None)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakSet
 
-from helix_dbos.agent import Agent, AgentTool
+from helix_dbos.agent import Agent, AgentTool, check_handoffs
 from helix_dbos.errors import InvalidInputError, NotFoundError
 from helix_dbos.limits import checked_list
 from helix_dbos.runtime.tasks import logger
@@ -28,6 +28,13 @@ class Catalog:
         self.agents = {name: agent for name, agent in self.listed.items() if agent is not None}
         for agent in list(self.agents.values()):
             self._add_children(agent)
+        for agent in self.agents.values():
+            for name in set(agent._handoff_names) - self.agents.keys():
+                raise InvalidInputError(
+                    f"Agent '{agent.name}' hands off to '{name}', which is not defined here. "
+                    "Pass that Agent to Helix(agents=[...])."
+                )
+            check_handoffs(agent, self.agents)
 
     def _add_children(self, parent: Agent[Any, Any]) -> None:
         for child in _children(parent):
@@ -77,6 +84,7 @@ def _described(agent: Agent[Any, Any]) -> str:
 def _children(agent: Agent[Any, Any]) -> Iterator[Agent[Any, Any]]:
     yield from (item.agent for item in agent.tools if isinstance(item, AgentTool))
     yield from agent.companions
+    yield from (target for target in agent.handoffs if isinstance(target, Agent))
 
 
 def _original(agent: Agent[Any, Any]) -> Agent[Any, Any]:

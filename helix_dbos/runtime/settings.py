@@ -7,6 +7,7 @@ from typing import Any
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import StoreLimits, check_count, check_seconds
+from helix_dbos.models.prices import Prices
 from helix_dbos.store.location import check_schema
 from helix_dbos.store.login import Login
 from helix_dbos.store.pools import PoolSizes
@@ -35,6 +36,7 @@ class Settings:
     drain_timeout: float
     retention: timedelta | None
     trace_content: bool
+    prices: Prices
     connection_limit: int | None = None
     """The role's or the database's. It is read as `Helix` opens."""
 

@@ -12,6 +12,7 @@ from helix_dbos.runtime.calls.client import ClientExecutor
 from helix_dbos.runtime.calls.executor import ToolExecutor
 from helix_dbos.runtime.calls.finish import FinishExecutor
 from helix_dbos.runtime.calls.function import FunctionExecutor
+from helix_dbos.runtime.calls.handoff import HandoffExecutor, handoff_tools
 from helix_dbos.runtime.calls.transactional import TransactionalExecutor
 from helix_dbos.runtime.catalog import Catalog
 from helix_dbos.runtime.cluster.chores import Chore
@@ -29,8 +30,10 @@ from helix_dbos.runtime.engine.workflows import Workflows
 from helix_dbos.runtime.features import (
     attachments,
     authors,
+    choices,
     counting,
     hooks,
+    outages,
     result_size,
     steering,
     toolset_instructions,
@@ -42,6 +45,7 @@ from helix_dbos.runtime.features.compaction.on_demand import OnDemand
 from helix_dbos.runtime.features.compaction.reading import ReadResultExecutor, result_tools
 from helix_dbos.runtime.features.companions import notices
 from helix_dbos.runtime.features.companions.tools import CompanionExecutor, companion_tools
+from helix_dbos.runtime.features.money.billing import Billing
 from helix_dbos.runtime.features.on_result import ResultDelivery
 from helix_dbos.runtime.features.remote_stops import RemoteStops
 from helix_dbos.runtime.features.sub_agents import SubAgentExecutor
@@ -58,6 +62,7 @@ from helix_dbos.runtime.service.reads import Reads
 from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
+from helix_dbos.runtime.service.spending import Spending
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.steps.runner import Replica
@@ -72,9 +77,19 @@ from helix_dbos.store.preflight import preflight
 from helix_dbos.store.tool_pool import ToolPool
 
 
-def features(service: Service, remote_stops: RemoteStops, results: ResultDelivery) -> list[Feature]:
+def features(
+    service: Service,
+    agents: Mapping[str, LoadedAgent],
+    background: Background,
+    billing: Billing,
+    remote_stops: RemoteStops,
+    results: ResultDelivery,
+) -> list[Feature]:
     """What plugs into a run's stages. Within a stage they run in this order, so hooks see the final request."""
     return [
+        partial(choices.plug_in, agents, background),
+        billing.plug_in,
+        outages.plug_in,
         partial(notices.plug_in, service),
         steering.plug_in,
         usage_limits.plug_in,
@@ -99,6 +114,7 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
         TransactionalExecutor(tool_pool),
         ClientExecutor(),
         FinishExecutor(),
+        HandoffExecutor(),
         SubAgentExecutor(service, remote_stops),
         CompanionExecutor(service),
         ReadResultExecutor(),
@@ -143,7 +159,9 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         identity = await ownership.store_identity(db)
         workflows = Workflows(settings, identity.name)
         agents = {
-            name: LoadedAgent(agent, [*companion_tools(agent), *result_tools(agent)])
+            name: LoadedAgent(
+                agent, [*companion_tools(agent), *result_tools(agent), *handoff_tools(agent, catalog.agents)]
+            )
             for name, agent in catalog.agents.items()
         }
         for agent in agents.values():
@@ -167,7 +185,8 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         replica_id, recent = new_id(), RecentSessions()
         heartbeat = Heartbeat(settings, replica_id, list(agents), spare=db)
         flusher = Flusher(tokens_db, replica_id, lambda: heartbeat.beside_first_release)
-        replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher)
+        replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher, agents=agents)
+        billing = Billing(db, settings.prices, agents, background)
         limits = {name: agent.queue for name, agent in catalog.agents.items() if agent.queue is not None}
         queues = Queues(workflows, limits, settings.max_concurrent_runs)
         worker = Worker(replica, agents, workflows, queues, recent) if settings.worker else None
@@ -179,7 +198,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(results.close)
         await results.start()
         # A child is started through the service, which hands it to the worker. So these two are filled in last.
-        replica.features.extend(features(service, remote_stops, results))
+        replica.features.extend(features(service, agents, background, billing, remote_stops, results))
         replica.executors.extend(executors(service, tool_pool, remote_stops))
         retention = Retention(db, workflows, settings.retention, limits.values())
 
@@ -222,7 +241,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
                 background=background,
             ).join(stack)
         health = HealthCheck(db, background, worker, heartbeat)
-        compaction = OnDemand(db, service.entries.committer, agents, settings.trace_content)
+        compaction = OnDemand(db, service.entries.committer, agents, billing, settings)
         yield Runtime(
             loop=asyncio.get_running_loop(),
             service=service,
@@ -272,4 +291,5 @@ def _service(
         lists=Lists(db),
         files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
+        spending=Spending(db),
     )

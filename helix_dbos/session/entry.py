@@ -39,6 +39,8 @@ class Entry:
     parent: ParentRun | None = None
     companion: str | None = None
     """The name under which the parent knows a new companion. Any other child is a sub-agent."""
+    inherited: JsonObject | None = None
+    """What a child's parent hands down to it, in place of what it handed down before."""
 
     @staticmethod
     def of(
@@ -95,6 +97,7 @@ class Entry:
             idempotency_key=key,
             parent=ParentRun(key=parent.key, run_id=parent.run_id, epoch=parent.epoch, depth=parent.depth),
             companion=child.companion,
+            inherited=parent.handed_down,
         )
 
     def new_session_id(self) -> str:

@@ -9,6 +9,7 @@ first keys are still stored as arrays. Further keys of `progress` and `usage` go
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from helix_dbos.errors import CorruptRowError, InvalidInputError, describe
 from helix_dbos.limits import Usage
@@ -22,6 +23,8 @@ ROW_FORMAT = 1
 
 _USAGE_KEYS = ("requests", "inputTokens", "outputTokens", "cachedTokens")
 _PROGRESS_KEYS = ("step", "turnSteps", "forced", "usage", "unfinished", "cursors")
+_PRICED_TOKENS = "pricedTokens"
+_COMMITTED_USAGE = "committedUsage"
 _STOP_KEYS = ("kind", "reason")
 
 
@@ -53,14 +56,18 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def split_usage(usage: JsonObject) -> tuple[list[int], JsonObject]:
-    """The `usage` and `more_usage` columns."""
+    """The `usage` and `more_usage` columns. The database adds them up, so a cost says which tokens it is for."""
     more = {key: count for key, count in usage.items() if key not in _USAGE_KEYS}
+    if "cost" in more:
+        more[_PRICED_TOKENS] = usage["inputTokens"] + usage["outputTokens"]
     return [usage[key] for key in _USAGE_KEYS], more
 
 
 def usage_from(counts: Sequence[int] | None, more: JsonObject | None) -> Usage:
     """The inverse of `split_usage`. A run has no counts until it ends."""
-    return Usage.from_json(dict(zip(_USAGE_KEYS, counts or (), strict=False)) | (more or {}))
+    usage = Usage.from_json(dict(zip(_USAGE_KEYS, counts or (), strict=False)) | (more or {}))
+    all_priced = usage.cost is None or usage.total_tokens == (more or {}).get(_PRICED_TOKENS)
+    return usage if all_priced else replace(usage, cost=None)
 
 
 def progress_items(progress: JsonObject) -> list[Json]:
@@ -71,7 +78,29 @@ def progress_items(progress: JsonObject) -> list[Json]:
 def keyed_progress(items: list[Json], more: JsonObject | None) -> JsonObject:
     """Join the `progress` and `more_progress` columns."""
     progress = (more or {}) | dict(zip(_PROGRESS_KEYS, items, strict=True))
-    return progress | {"usage": dict(zip(_USAGE_KEYS, progress["usage"], strict=True))}
+    usage, committed = (
+        dict(zip(_USAGE_KEYS, progress["usage"], strict=True)),
+        progress.pop(_COMMITTED_USAGE, {}),
+    )
+    return progress | {"usage": committed if usage.items() <= committed.items() else usage}
+
+
+def more_progress(more: JsonObject, usage: Usage) -> JsonObject:
+    """The `more_progress` column. It has the run's whole usage, if that is more than the four counts.
+
+    Only a commit stores it, so `usage_after` has to add what has been counted since.
+    """
+    if usage.cost is None and not (usage.cache_write_tokens or usage.reasoning_tokens):
+        return more
+    return more | {_COMMITTED_USAGE: usage.to_json()}
+
+
+def usage_after(more: JsonObject | None, since_commit: Usage, counted: Usage) -> Usage:
+    """A run's whole usage, from `more_progress` and the later chunks. It has to agree with the four `counted`."""
+    whole = Usage.from_json((more or {}).get(_COMMITTED_USAGE)) + since_commit
+    return (
+        whole if (whole.requests, whole.total_tokens) == (counted.requests, counted.total_tokens) else counted
+    )
 
 
 def stop_items(stop: JsonObject) -> list[Json]:

@@ -20,6 +20,9 @@ from helix_dbos.values.patches import Patch
 from helix_dbos.values.shapes import Shape
 from helix_dbos.values.spares import Spares
 
+INHERITED = "inherited"
+"""The key in `Progress.more` for what a child's parent has handed down to it."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
@@ -224,12 +227,23 @@ class Session:
     """`None` if the session has been compacted, and that has yet to be read."""
     mail_due: bool = False
     """Whether mail may be due, as of the last load or commit."""
+    handed_down: JsonObject = field(default_factory=dict)
+    """What this run's features want its children to have as `inherited`. It is not stored here."""
     size: int = 0
     """Roughly the bytes that the window and the state take."""
 
     @staticmethod
     def new(session_id: str, agent: str) -> "Session":
         return Session(id=session_id, agent=agent, history=Window(session_id))
+
+    @property
+    def active_agent(self) -> str:
+        return self.history.handed_to or self.agent
+
+    @property
+    def inherited(self) -> JsonObject:
+        inherited: JsonObject = self.progress.more.get(INHERITED, {})
+        return inherited
 
     @property
     def lane(self) -> str | None:

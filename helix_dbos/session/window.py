@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from helix_dbos.messages import APPENDED, AUTHOR, COMPANION, HIDDEN, Message
+from helix_dbos.messages import APPENDED, AUTHOR, COMPANION, HANDOFF, HIDDEN, Message
 from helix_dbos.session.ids import child_id
 
 SPAWN_COMPANION = "spawn_companion"
 
-FactKind: TypeAlias = Literal["turn", "notice", "call", "companion"]
+FactKind: TypeAlias = Literal["turn", "notice", "call", "companion", "handoff"]
 
 
 class Fact(NamedTuple):
     """Something that a message did, stored in an index so that nobody has to scan the history for it.
 
-    A `turn` and a `notice` are named by their message's id, a `call` by the call's id, and a `companion` by
-    the id of the session that its call spawns.
+    A `turn` and a `notice` are named by their message's id, a `call` by the call's id, a `companion` by
+    the id of the session that its call spawns, and a `handoff` by the agent that takes over.
     """
 
     kind: FactKind
@@ -32,17 +32,29 @@ def facts_of(session_id: str, message: Message) -> Iterator[Fact]:
         yield Fact("turn", message.id)
     elif COMPANION in message.metadata:
         yield Fact("notice", message.id)
+    elif HANDOFF in message.metadata:
+        yield Fact("handoff", message.metadata[HANDOFF])
     for call in message.calls:
         yield Fact("call", call.tool_call_id)
         if call.tool_name == SPAWN_COMPANION:
             yield Fact("companion", child_id(session_id, message, call.tool_call_id))
 
 
+def _latest_handoff(messages: Sequence[Message]) -> str | None:
+    return next((one.metadata[HANDOFF] for one in reversed(messages) if HANDOFF in one.metadata), None)
+
+
 class Window:
     """The messages from position `base` to the end of a history. It may hold none."""
 
     def __init__(
-        self, session_id: str, messages: Iterable[Message] = (), *, base: int = 0, indexed: bool = True
+        self,
+        session_id: str,
+        messages: Iterable[Message] = (),
+        *,
+        base: int = 0,
+        indexed: bool = True,
+        handed_to: str | None = None,
     ) -> None:
         self.base = base
         self.indexed = indexed
@@ -55,6 +67,8 @@ class Window:
         """Whether any message in the window, or since cut from it, has an author."""
         self.had_files = False
         """Likewise, whether any has a file."""
+        self.handed_to = self._handed_before = handed_to
+        """The agent of the history's latest handoff. What is given is that of the latest before the window."""
         self._session_id = session_id
         for message in messages:
             self.append(message)
@@ -78,6 +92,8 @@ class Window:
             self.facts[fact] = self.end
             if fact.kind == "call":
                 self.call_ids.add(fact.name)
+            elif fact.kind == "handoff":
+                self.handed_to = fact.name
         self.note(message)
         self.messages.append(message)
 
@@ -90,13 +106,14 @@ class Window:
         """Keep the history's first `count` messages."""
         self.base = min(self.base, count)
         del self.messages[count - self.base :]
+        self.handed_to = _latest_handoff(self.messages) or self._handed_before
         self._forget_outside()
 
     def advance(self, base: int) -> list[Message]:
         """Let go of the messages before `base`, and return them."""
         dropped = self.messages[: base - self.base]
         del self.messages[: len(dropped)]
-        self.base = base
+        self.base, self._handed_before = base, _latest_handoff(dropped) or self._handed_before
         self._forget_outside()
         return dropped
 

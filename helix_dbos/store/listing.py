@@ -11,7 +11,7 @@ from helix_dbos.limits import check_count
 from helix_dbos.mail import WaitingMessage
 from helix_dbos.messages import Message
 from helix_dbos.paging import Page
-from helix_dbos.results import MAX_PAGE, Checkpoint, OwedResult, PendingCall, RunInfo, SessionInfo
+from helix_dbos.results import MAX_PAGE, Checkpoint, OwedResult, PendingCall, RunInfo, SessionInfo, Status
 from helix_dbos.session.codec import from_jsonb, message_from, moment, to_jsonb
 from helix_dbos.session.contents import stored_apart
 from helix_dbos.session.formats import check_row_format, decoding, usage_from
@@ -55,9 +55,7 @@ class Paging:
             raise InvalidInputError("cursor must be a page's next_cursor.")
 
 
-async def _page(
-    db: Database, name: str, filters: JsonObject, paging: Paging, decode: Callable[[Row], Item]
-) -> Page[Item]:
+async def _filtered(db: Database, name: str, filters: JsonObject, **more: object) -> list[Row]:
     bound = dict.fromkeys(_FILTERS) | {
         key: to_jsonb(value).decode() if isinstance(value, dict) else value
         for key, value in filters.items()
@@ -65,9 +63,13 @@ async def _page(
     }
     contains = (SQL["contains"].replace("KIND", kind) for kind in ("metadata", "context") if bound[kind])
     statement = SQL[name].replace("{containing}", " ".join(contains))
-    found = await query(
-        db, "read the list", statement, **bound, brief=False, cursor=paging.cursor, limit=paging.limit + 1
-    )
+    return await query(db, "read the list", statement, **bound, **more)
+
+
+async def _page(
+    db: Database, name: str, filters: JsonObject, paging: Paging, decode: Callable[[Row], Item]
+) -> Page[Item]:
+    found = await _filtered(db, name, filters, brief=False, cursor=paging.cursor, limit=paging.limit + 1)
     with decoding("A listed row"):
         items = [decode(row) for row in found[: paging.limit]]
     return Page(items, str(found[paging.limit - 1].page_key) if len(found) > paging.limit else None)
@@ -86,6 +88,7 @@ def _session_info(row: Row) -> SessionInfo:
     return SessionInfo(
         session_id=row.id,
         agent=row.agent,
+        active_agent=row.handed_to or row.agent,
         status=row.status,
         run_id=row.run_id,
         tenant_id=row.tenant_id,
@@ -110,6 +113,11 @@ async def session_info(db: Database, session_id: str, *, brief: bool = False) ->
 async def sessions(db: Database, filters: JsonObject, paging: Paging) -> Page[SessionInfo]:
     """Root sessions, or those of one `parent`, newest first."""
     return await _page(db, "sessions", filters, paging, _session_info)
+
+
+async def counts(db: Database, filters: JsonObject) -> dict[Status, int]:
+    """How many sessions `sessions` would list, for each status that any has."""
+    return {row.status: row.sessions for row in await _filtered(db, "counts", filters)}
 
 
 async def pending(db: Database, filters: JsonObject, paging: Paging) -> Page[PendingCall]:

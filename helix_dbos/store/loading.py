@@ -3,11 +3,12 @@
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
 from helix_dbos.errors import CorruptRowError, HelixError, HistoryIncompleteError, no_session
+from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
 from helix_dbos.session.checkpoints import StoredCheckpoint, fold_changes
 from helix_dbos.session.codec import from_jsonb, message_from
@@ -19,9 +20,11 @@ from helix_dbos.session.formats import (
     check_session_format,
     decoding,
     keyed_progress,
+    usage_after,
 )
 from helix_dbos.session.ids import digest
 from helix_dbos.session.model import Progress, Question, Session, Stop
+from helix_dbos.session.stream import NewChunk
 from helix_dbos.session.window import Fact, FactKind, Window
 from helix_dbos.store import rows
 from helix_dbos.store.database import Queryable, Row, query
@@ -81,7 +84,13 @@ async def load(
         details = loads(row.details)
         session = _session(session_id, row, details)
         output, error = rows.output_and_error(details["outcome"])
-    session.history = Window(session_id, _messages(session_id, row), base=row.base, indexed=bool(row.indexed))
+    session.history = Window(
+        session_id,
+        _messages(session_id, row),
+        base=row.base,
+        indexed=bool(row.indexed),
+        handed_to=row.handed_to,
+    )
     repeated = details["repeated"] and KeyedRun(**details["repeated"])
     return Loaded(session, row.committed_head, output, error, repeated)
 
@@ -98,7 +107,7 @@ async def load_or_salvage(
 ) -> tuple[Session, HelixError | None]:
     """A session or, with the reason why it cannot be read, as much of it as ending its run takes."""
     try:
-        return (await load_existing(db, session_id, window)).session, None
+        return await _with_whole_usage(db, await load_existing(db, session_id, window)), None
     except NewerSessionError:
         raise
     except (HistoryIncompleteError, CorruptRowError) as damage:
@@ -114,6 +123,19 @@ async def load_or_salvage(
             call_id=call_id, kind="client", tool_name="", arguments={}, created_at=now
         )
     return session, reason
+
+
+async def _with_whole_usage(db: Queryable, loaded: Loaded) -> Session:
+    """Chunks that were stored after the last commit, such as a child's, moved only the four counts of the usage."""
+    session, counted = loaded.session, loaded.session.progress.usage
+    if session.head > loaded.committed_head and counted.requests and counted.cost is None:
+        named = {"key": session.key, "committed_head": loaded.committed_head, "head": session.head}
+        for row in await query(db, "read the run's usage", SQL["usage_since_commit"], **named):
+            with decoding(f"The stream of session '{session.id}'"):
+                since = sum(filter(None, (NewChunk(loads(line)).usage for line in row.lines)), Usage())
+                whole = usage_after(row.more_progress and loads(row.more_progress), since, counted)
+            session.progress = replace(session.progress, usage=whole)
+    return session
 
 
 def _bare_session(session_id: str, row: Row, stop: Json) -> Session:

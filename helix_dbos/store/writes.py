@@ -12,7 +12,7 @@ from helix_dbos.session.effects.files import KeepContents
 from helix_dbos.session.effects.history import AppendMessages, RebuildIndex
 from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.effects.state import SaveState
-from helix_dbos.session.formats import SESSION_FORMAT
+from helix_dbos.session.formats import SESSION_FORMAT, more_progress
 from helix_dbos.session.model import Session, StagedCall
 from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.session.stream import Batch, NewChunk, number
@@ -95,8 +95,8 @@ def _commit_header(session: Session, commit: Commit, batch: Batch) -> JsonObject
     opening = commit.find(OpenRun)
     header = _header(session, batch, fenced=opening is None and session.running)
     header |= {"kind": commit.kind, "step": batch.progress.step}
-    if batch.progress.more:
-        header["moreProgress"] = dumps(batch.progress.more).decode()
+    if more := more_progress(batch.progress.more, batch.progress.usage):
+        header["moreProgress"] = dumps(more).decode()
     if commit.despite_stop:
         header["stopping"] = True
     if opening is not None and not session.key:

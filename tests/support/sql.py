@@ -1,6 +1,9 @@
+import subprocess
+
 import psycopg
 
 from helix_dbos.store.location import parameters_of, url_of
+from helix_dbos.testing.postgres_binaries import find_binaries
 
 
 def execute(url, statement, parameters=None):
@@ -20,3 +23,10 @@ def as_role(url, user, password):
 
 def database_of(url):
     return parameters_of(url)["dbname"]
+
+
+def dump_of(url):
+    """All that a database holds, as `pg_dump` writes it."""
+    return subprocess.run(
+        [find_binaries() / "pg_dump", url], capture_output=True, text=True, check=True
+    ).stdout

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from functools import partial
 
-from helix_dbos.context import CallContext
+from helix_dbos.agent import checked_tools
+from helix_dbos.context import CallContext, RunContext
 from helix_dbos.errors import HelixError, describe
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.runtime.run.user_code import context_of
+from helix_dbos.runtime.run.user_code import call_typed, context_of
 from helix_dbos.runtime.tasks import FAREWELL_SECONDS, Background, log_for, logged, through_outages
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.children import ChildStop, StopChildren
@@ -34,7 +35,7 @@ class RemoteStops:
     def __init__(self, db: Database, agents: Mapping[str, LoadedAgent], deps: object) -> None:
         self._db = db
         self._deps = deps
-        self._agents = {name: agent for name, agent in agents.items() if _delegates(agent)}
+        self._agents = {name: agent for name, agent in agents.items() if _may_delegate(agent)}
         self._wake = asyncio.Event()
         self._polling = Background()
         self._sending = Background()
@@ -96,22 +97,24 @@ class RemoteStops:
     async def _link_to(self, stop: ChildStop) -> ChildLink | None:
         """`None` if the call was not of a remote agent: it was cut short before its local child existed."""
         agent, call = self._agents[stop.agent], stop.call
-        if (tool := _remote_tools(agent).get(call.tool_name)) is None:
-            return None
         parent = Session.new(stop.session_id, stop.agent)
         parent.run_id, parent.progress = stop.run_id, Progress(step=stop.step)
         parent.tenant_id, parent.user_id, parent.context = stop.tenant_id, stop.user_id, stop.context
         stored = await load(self._db, stop.session_id, "none")
         state = stored.session.state if stored else {}
+        tools = agent.tools
+        if function := agent.definition._tools_function:
+            context = context_of(RunContext, parent, agent.state, self._deps, state)
+            tools = checked_tools(
+                agent.definition, await call_typed("tools function", agent.name, function, context)
+            )
         named = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name, "arguments": call.arguments}
-        return tool.link(
-            stop.child_id, context_of(CallContext, parent, agent.state, self._deps, state, **named), depth=0
-        )
+        for tool in tools:
+            if isinstance(tool, RemoteDelegate) and tool.name == call.tool_name:
+                call_context = context_of(CallContext, parent, agent.state, self._deps, state, **named)
+                return tool.link(stop.child_id, call_context, depth=0)
+        return None
 
 
-def _delegates(agent: LoadedAgent) -> bool:
-    return any(isinstance(tool, Delegate) for tool in agent.definition.tools)
-
-
-def _remote_tools(agent: LoadedAgent) -> dict[str, RemoteDelegate]:
-    return {tool.name: tool for tool in agent.definition.tools if isinstance(tool, RemoteDelegate)}
+def _may_delegate(agent: LoadedAgent) -> bool:
+    return bool(agent.definition._tools_function) or any(isinstance(tool, Delegate) for tool in agent.tools)

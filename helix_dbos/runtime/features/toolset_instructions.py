@@ -9,10 +9,11 @@ from helix_dbos.tools import Toolset
 
 
 def plug_in(scope: Scope) -> None:
-    if toolsets := [item for item in scope.agent.definition.tools if isinstance(item, Toolset)]:
-        scope.stages.prepare_request.append(partial(_with_instructions, toolsets))
+    if scope.agent.definition._tools_function or any(isinstance(item, Toolset) for item in scope.agent.tools):
+        scope.stages.prepare_request.append(partial(_with_instructions, scope))
 
 
-async def _with_instructions(toolsets: list[Toolset], request: ModelRequest) -> ModelRequest:
+async def _with_instructions(scope: Scope, request: ModelRequest) -> ModelRequest:
+    toolsets = (item for item in scope.agent.tools if isinstance(item, Toolset))
     paragraphs = [request.instructions, *(toolset.instructions for toolset in toolsets)]
     return replace(request, instructions="\n\n".join(filter(None, paragraphs)))

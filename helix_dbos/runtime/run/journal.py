@@ -37,6 +37,8 @@ class Journal:
         self.usage = session.progress.usage
         """The run's usage, counting chunks that are still buffered."""
         self.last_commit: Commit | None = None
+        self.riders: list[LooseEffect] = []
+        """Effects that go with the next commit that lands, whichever that is."""
         self._db = db
         self._limits = limits
         self._flusher = flusher
@@ -118,7 +120,9 @@ class Journal:
         self._to_remember[key] = value
 
     async def commit(self, commit: Commit) -> None:
-        version = self.session.version
+        version, riders = self.session.version, len(self.riders)
+        if riders:
+            commit = replace(commit, effects=[*commit.effects, *self.riders])
         if self._to_remember:
             more = self.session.progress.more | self._to_remember
             kept = {key: value for key, value in more.items() if value is not None}
@@ -128,6 +132,7 @@ class Journal:
         finally:
             if self.session.version != version:  # It landed, even if the caller was cancelled meanwhile.
                 self.last_commit, self._to_remember = commit, {}
+                del self.riders[:riders]
                 for used in filter(None, (chunk.usage for chunk in commit.chunks)):
                     self.usage += used
 

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from helix_dbos.errors import HelixError, describe
+from helix_dbos.context import RunContext
+from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
+from helix_dbos.models import Model
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.journal import Journal
 from helix_dbos.runtime.run.stages import CallInfo, Stages
-from helix_dbos.runtime.run.user_code import Context, context_of, copy_json
+from helix_dbos.runtime.run.user_code import Context, call_typed, context_of, copy_json
 from helix_dbos.runtime.settings import Settings
-from helix_dbos.runtime.tasks import call_user, log_for, must_propagate, through_outages
+from helix_dbos.runtime.tasks import log_for, through_outages
 from helix_dbos.session.commits import Commit
 from helix_dbos.store import files
 from helix_dbos.store.database import Database
@@ -72,15 +74,19 @@ class Scope:
     async def call(self, what: str, function: Callable[..., Any], argument: object) -> Any:
         """Call user code whose failure fails the run. A typed error keeps its code."""
         try:
-            return await call_user(function, argument)
-        except BaseException as raised:
-            if must_propagate(raised):
-                raise
-            message = f"The {what} of agent '{self.agent.name}' raised {describe(raised)}"
-            typed = isinstance(raised, HelixError) and {**raised.to_json(), "message": message}
-            error = HelixError.from_json(typed) if typed else HelixError(message)
-            error.__cause__ = raised
-            raise RunFailure(error) from raised
+            return await call_typed(what, self.agent.name, function, argument)
+        except HelixError as error:
+            raise RunFailure(error) from error.__cause__
+
+    async def ask(self, what: str, function: Callable[..., Any]) -> Any:
+        """`call` with a `RunContext`."""
+        return await self.call(what, function, self.context(RunContext))
+
+    def wrapped(self, model: Model) -> Model:
+        """A model as this run's requests reach it."""
+        for wrap in self.stages.wrap_model:
+            model = wrap(model)
+        return model
 
     async def made_whole(self, messages: Sequence[Message], *, results: bool = True) -> list[Message]:
         """Stored messages with their files' bytes and, with `results`, the whole of each large result."""
@@ -98,6 +104,10 @@ class Scope:
     async def after_commit(self, commit: Commit) -> None:
         for stage in self.stages.after_commit:
             await stage(commit)
+
+    def let_go(self) -> None:
+        for stage in self.stages.let_go:
+            stage()
 
 
 Feature: TypeAlias = Callable[[Scope], None]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, ToolCall
-from helix_dbos.models import ModelRequest
+from helix_dbos.models import Model, ModelRequest
 from helix_dbos.results import RunResult
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.runs import EndRun
@@ -44,6 +44,12 @@ class Stages:
     prepare_request: list[Callable[[ModelRequest], Awaitable[ModelRequest]]] = field(default_factory=list)
     """Returns the request to send."""
 
+    wrap_model: list[Callable[[Model], Model]] = field(default_factory=list)
+    """Returns the model to ask in this one's place. Every request goes through it, a summariser's too."""
+
+    before_retry: list[Callable[[HelixError], Awaitable[None]]] = field(default_factory=list)
+    """Every model has failed, in a way that may pass. Unless a function raises, the run waits here and tries again."""
+
     mend_request: list[Callable[[HelixError], Awaitable[bool]]] = field(default_factory=list)
     """The request has failed for good. Returns whether one prepared anew may do better. That is tried once."""
 
@@ -67,6 +73,9 @@ class Stages:
 
     after_run: list[Callable[[RunResult, Commit], Awaitable[None]]] = field(default_factory=list)
     """The run has ended, with this commit. A failure is only logged."""
+
+    let_go: list[Callable[[], object]] = field(default_factory=list)
+    """This process is done with the run, whether or not that has ended. A function here must not wait or raise."""
 
     @property
     def calls_may_start_with_reply(self) -> bool:

@@ -1,18 +1,35 @@
 """Handing things to user code, which must never be able to change what we hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from helix_dbos.context import RunContext
+from helix_dbos.errors import HelixError, describe
 from helix_dbos.messages import Message, Part
+from helix_dbos.runtime.tasks import call_user, must_propagate
 from helix_dbos.session.model import Session
 from helix_dbos.values.json import JsonObject, dumps, loads
 from helix_dbos.values.shapes import Shape
 from helix_dbos.values.state import StateDraft
 
 Context = TypeVar("Context", bound=RunContext)
+AskFunction: TypeAlias = Callable[[str, Callable[..., Any]], Awaitable[Any]]
+"""Calls one of an agent's functions with a `RunContext`. The text is what a failure calls the function."""
+
+
+async def call_typed(what: str, agent: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call one of an agent's functions. Whatever it raises becomes a typed error that names it, with its own code."""
+    try:
+        return await call_user(function, *arguments)
+    except BaseException as raised:
+        if must_propagate(raised):
+            raise
+        message = f"The {what} of agent '{agent}' raised {describe(raised)}"
+        if isinstance(raised, HelixError):
+            raise HelixError.from_json({**raised.to_json(), "message": message}) from raised
+        raise HelixError(message) from raised
 
 
 def copy_json(value: Any) -> Any:
@@ -67,7 +84,7 @@ def context_of(
     return kind(
         session_id=session.id,
         run_id=session.run_id,
-        agent_name=session.agent,
+        agent_name=session.active_agent,
         step=session.progress.step,
         tenant_id=session.tenant_id,
         user_id=session.user_id,

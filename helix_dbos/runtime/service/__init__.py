@@ -11,6 +11,7 @@ from helix_dbos.runtime.service.reads import Reads
 from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
+from helix_dbos.runtime.service.spending import Spending
 from helix_dbos.runtime.service.stops import Stops
 
 
@@ -28,3 +29,4 @@ class Service:
     lists: Lists
     files: StoredFiles
     schedules: Schedules
+    spending: Spending

@@ -54,7 +54,7 @@ class Committer:
     async def prepared(self, name: str) -> LoadedAgent | None:
         """An agent, if it is defined here. A worker refuses one whose model is unusable."""
         agent = self.agents.get(name)
-        if agent is not None and (self.worker or not isinstance(agent.definition.model, str)):
+        if agent is not None and (self.worker or not _needs_keys(agent.definition.model)):
             await agent.prepare()
         return agent
 
@@ -86,3 +86,8 @@ class Committer:
         elif worker:
             worker.wake.set()
         return Started(session.id, lease.run_id, head)
+
+
+def _needs_keys(model: object) -> bool:
+    """Whether a model is given by name, so that a process which runs nothing may lack the key to build it."""
+    return any(isinstance(one, str) for one in (model if isinstance(model, list | tuple) else [model]))

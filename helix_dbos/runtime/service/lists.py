@@ -67,17 +67,20 @@ class Lists:
     async def owed_results(
         self, *, parked: bool, cursor: str | None = None, limit: int, **filters: Any
     ) -> Page[OwedResult]:
-        checked = _checked_filters(filters) | {"parked": bool(parked)}
+        checked = checked_filters(filters) | {"parked": bool(parked)}
         return await listing.owed_results(self.db, checked, Paging(cursor, limit))
 
     async def sessions(self, *, cursor: str | None = None, limit: int, **filters: Any) -> Page[SessionInfo]:
-        return await listing.sessions(self.db, _checked_filters(filters), Paging(cursor, limit))
+        return await listing.sessions(self.db, checked_filters(filters), Paging(cursor, limit))
+
+    async def counts(self, **filters: Any) -> dict[Status, int]:
+        return dict.fromkeys(get_args(Status), 0) | await listing.counts(self.db, checked_filters(filters))
 
     async def pending(self, *, cursor: str | None = None, limit: int, **filters: Any) -> Page[PendingCall]:
-        return await listing.pending(self.db, _checked_filters(filters), Paging(cursor, limit))
+        return await listing.pending(self.db, checked_filters(filters), Paging(cursor, limit))
 
 
-def _checked_filters(filters: JsonObject) -> JsonObject:
+def checked_filters(filters: JsonObject) -> JsonObject:
     return {name: _checked_filter(name, value) for name, value in filters.items() if value is not None}
 
 

@@ -1,8 +1,9 @@
 """Reading one request's events from a model, and when a failed request is worth another try."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from helix_dbos.errors import HelixError, ProviderError, describe
 from helix_dbos.limits import Usage
@@ -10,6 +11,8 @@ from helix_dbos.models import CallDelta, Delta, Model, ModelReply, ModelRequest
 from helix_dbos.runtime.tasks import must_propagate
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.values.json import clean_text, dumps
+
+T = TypeVar("T")
 
 _LONGEST_STREAM_BYTES = 4_000_000
 """The bound when `max_message_bytes` sets none. It is about a million tokens."""
@@ -73,11 +76,42 @@ class Asking:
         return text
 
 
+async def first_to_answer(
+    models: Sequence[Model],
+    ask: Callable[[Model], Awaitable[T]],
+    before_next: Callable[[HelixError], None] = lambda failure: None,
+) -> T:
+    """Ask each model in turn, for as long as they fail in a way that may pass.
+
+    If all do, this raises the failure that allows the soonest retry.
+    """
+    failures: list[HelixError] = []
+    for model in models:
+        if failures:
+            before_next(failures[-1])
+        try:
+            return await ask(model)
+        except HelixError as failure:
+            if not failure.retryable:
+                raise
+            failures.append(failure)
+    raise min(failures, key=asked_to_wait)
+
+
+def asked_to_wait(failure: HelixError) -> float:
+    """The seconds of a provider's `Retry-After`, or 0."""
+    return (failure.retry_after or 0) if isinstance(failure, ProviderError) else 0
+
+
 def wait_after(failure: HelixError, retries: int) -> float | None:
     """The seconds to wait before the next try, or `None` if there should be none."""
     if not failure.retryable:
         return None
-    if isinstance(failure, ProviderError) and failure.retry_after:
-        return failure.retry_after if failure.retry_after <= _LONGEST_RETRY_AFTER_SECONDS else None
-    backoff: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # A float cannot hold every power.
-    return min(backoff, _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+    if asked := asked_to_wait(failure):
+        return asked if asked <= _LONGEST_RETRY_AFTER_SECONDS else None
+    return backoff(retries)
+
+
+def backoff(retries: int) -> float:
+    seconds: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # A float cannot hold every power.
+    return min(seconds, _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)

@@ -5,7 +5,7 @@ from functools import partial
 from helix_dbos.errors import HelixError, ProviderError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Reasoning
-from helix_dbos.models import ModelReply, ModelRequest
+from helix_dbos.models import Model, ModelReply, ModelRequest
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.steps.asking import Asking
@@ -18,8 +18,9 @@ from helix_dbos.store.loading import find_facts
 class Attempt:
     """One try at a reply."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, model: Model) -> None:
         self._scope = scope
+        self._model = model
         self._step = scope.session.progress.step + 1
         self._streamed = False
         self._thought = False
@@ -27,8 +28,8 @@ class Attempt:
     async def run(self, request: ModelRequest) -> Message:
         """Return the finished reply. After a failure the stream has been rewound, and the usage counted."""
         scope = self._scope
-        name, content = str(getattr(scope.agent.model, "name", "")), scope.settings.trace_content
-        asking = Asking(scope.agent.model, scope.session.id, scope.settings.limits.max_message_bytes)
+        name, content = str(getattr(self._model, "name", "")), scope.settings.trace_content
+        asking = Asking(scope.wrapped(self._model), scope.session.id, scope.settings.limits.max_message_bytes)
         with tracing.chat(name, request, scope.session.id, content=content) as span:
             try:
                 reply = await asking.reply_to(request, self._push)

@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 
-from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError
 from helix_dbos.history import suspect_files, without_files
 from helix_dbos.limits import Usage
@@ -11,7 +10,7 @@ from helix_dbos.messages import FILES_LEFT_OUT, Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.runtime.steps.asking import wait_after
+from helix_dbos.runtime.steps.asking import first_to_answer, wait_after
 from helix_dbos.runtime.steps.attempt import Attempt
 from helix_dbos.tools import FINISH
 from helix_dbos.values.json import clean_text
@@ -26,9 +25,11 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
     refused: list[str] = []
     while True:
         try:
-            reply = await Attempt(scope).run(request)
+            reply = await _ask_in_turn(scope, request)
             return replace(reply, metadata=reply.metadata | {FILES_LEFT_OUT: refused}) if refused else reply
         except HelixError as failure:
+            for stage in scope.stages.before_retry if failure.retryable else ():
+                await stage(failure)
             wait = wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None
             if wait is not None:
                 _check_another_request(scope, failure)
@@ -45,6 +46,16 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
                 refused += suspects if failure.code == "provider_rejected" else []
             else:
                 raise
+
+
+async def _ask_in_turn(scope: Scope, request: ModelRequest) -> Message:
+    def before_next(failure: HelixError) -> None:
+        _check_another_request(scope, failure)
+        scope.log.warning("The model call failed, and the next model is tried: %s", failure)
+
+    return await first_to_answer(
+        scope.agent.models, lambda model: Attempt(scope, model).run(request), before_next
+    )
 
 
 async def _mend(scope: Scope, failure: HelixError) -> bool:
@@ -64,7 +75,7 @@ async def _request(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Mo
     agent, completion = scope.agent.definition, scope.agent.completion
     instructions = agent.instructions
     if not isinstance(instructions, str):
-        instructions = await scope.call("instructions function", instructions, scope.context(RunContext))
+        instructions = await scope.ask("instructions function", instructions)
         if not isinstance(instructions, str):
             raise HelixError(f"The instructions function of agent '{agent.name}' must return text.")
     native = completion if demand and completion and completion.native else None

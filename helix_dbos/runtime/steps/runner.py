@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -41,6 +41,7 @@ class Replica:
     settings: Settings
     feed: Feed
     flusher: Flusher
+    agents: Mapping[str, LoadedAgent]
     features: list[Feature] = field(default_factory=list)
     executors: list[ToolExecutor[Any]] = field(default_factory=list)
     winding_down: asyncio.Event = field(default_factory=asyncio.Event)
@@ -90,15 +91,8 @@ class Runner:
     def attach(self, session: Session) -> Scope:
         """Take up a session whose run this process owns."""
         replica = self._replica
-        session.shape = self.agent.state
         journal = Journal(replica.db, replica.settings.limits, session, replica.flusher, replica.feed)
-        scope = self._scope = Scope(self.agent, journal, replica.db, replica.settings, replica.winding_down)
-        try:
-            for plug_in in replica.features:
-                plug_in(scope)
-        except Exception as error:  # The run is committed already, so it has to end in a failure.
-            self._log.exception("A feature could not be plugged in")
-            self._doomed = self._doomed or HelixError(f"The run could not be set up: {describe(error)}")
+        scope = self._enter_scope(journal)
         self._owned, self._stop = True, self._stop or session.stop
         replica.feed.arrive(session.run_id, session.head)
         attributes = {
@@ -107,6 +101,24 @@ class Runner:
             "helix.run.id": session.run_id,
         }
         self._span = tracing.begin("invoke_agent", session.agent, attributes, content=False)
+        return scope
+
+    def _enter_scope(self, journal: Journal) -> Scope:
+        """Set the run up for the agent that has the session. It is committed already, so a problem has to fail it."""
+        replica, session = self._replica, journal.session
+        if (agent := replica.agents.get(session.active_agent)) is None:
+            agent, self._doomed = self.agent, self._doomed or _no_such_agent(session)
+        # An agent with no state_type takes any state, but must not leave one that the session's own agent cannot.
+        session.shape = (agent if agent.definition.state_type else self.agent).state
+        session.state_checked &= agent is self.agent and self._scope is None
+        self._begun = False
+        scope = self._scope = Scope(agent, journal, replica.db, replica.settings, replica.winding_down)
+        try:
+            for plug_in in replica.features:
+                plug_in(scope)
+        except Exception as error:
+            self._log.exception("A feature could not be plugged in")
+            self._doomed = self._doomed or HelixError(f"The run could not be set up: {describe(error)}")
         return scope
 
     def request_stop(self, stop: Stop) -> None:
@@ -191,6 +203,9 @@ class Runner:
             await fail_run(scope, RunFailure(HelixError(f"The run failed unexpectedly: {describe(error)}")))
         if not scope.session.running:
             await self._finish(scope)
+        elif scope.session.active_agent != scope.agent.name and not self.gone:
+            scope.let_go()
+            self._enter_scope(scope.journal)
 
     async def _work(self, scope: Scope) -> None:
         """The part of a step that a stop cuts short. The commit of a stop or a failure is never cut."""
@@ -246,6 +261,14 @@ class Runner:
         self._span.end()
         if self._scope is not None:
             self._scope.journal.close()
+            self._scope.let_go()
             self._scope.session.spares.clear()
             self._replica.feed.leave(self.lease.run_id, self._scope.session.head, result)
         self._on_gone(self, self._scope.session if self._scope and result else None)
+
+
+def _no_such_agent(session: Session) -> HelixError:
+    return NotFoundError(
+        f"The session was handed to agent '{session.active_agent}', which is not defined here. "
+        "Pass it to Helix(agents=[...]), and then retry."
+    )

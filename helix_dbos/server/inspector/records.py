@@ -1,13 +1,15 @@
 """The JSON in which the inspector and the command line report what they read."""
 
 from dataclasses import fields, is_dataclass
-from datetime import datetime
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import Message, part_to_json
+from helix_dbos.values.dollars import plain
 
 # A session's context is the server's own. The rest is bulk, or means something only to a provider.
 _WITHHELD_FIELDS = ("context", "result_schema")
@@ -19,8 +21,10 @@ def record(value: object) -> Any:
     match value:
         case list():
             return [record(item) for item in value]
-        case datetime():
+        case date():
             return value.isoformat()
+        case Decimal():
+            return plain(value)
         case HelixError():
             return value.detail
     if not is_dataclass(value):

@@ -36,4 +36,5 @@ class AddUsage(LooseEffect):
     usage: Usage
 
     def arguments(self, session_id: str, limits: StoreLimits) -> Json:
-        return split_usage(self.usage.to_json())[0]
+        counts, more = split_usage(self.usage.to_json())
+        return {"usage": counts, "moreUsage": more}

@@ -1,4 +1,4 @@
-"""Opening and ending a run."""
+"""Opening a run, ending it, and putting it off."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -79,3 +79,19 @@ class EndRun(Effect):
 
     def apply(self, session: Session) -> None:
         session.status, session.owner, session.stop = self.status, None, None
+
+
+@dataclass(frozen=True)
+class DeferRun(Effect):
+    """Gives the current run up, for any worker to go on with after some seconds."""
+
+    name = "defer"
+    phase = Phase.FINISH
+
+    seconds: float
+
+    def encode(self, encoding: Encoding) -> Json:
+        return self.seconds
+
+    def apply(self, session: Session) -> None:
+        session.status, session.owner = "queued", None

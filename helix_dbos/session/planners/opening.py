@@ -24,7 +24,7 @@ from helix_dbos.session.effects.staging import RebaseWrites, Unstage
 from helix_dbos.session.effects.state import SaveState, SetAttributes
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail
-from helix_dbos.session.model import Session
+from helix_dbos.session.model import INHERITED, Session
 from helix_dbos.session.planners.closing import close_step, has_child
 from helix_dbos.session.planners.mail import announcements, messages_of, ready_for_request
 from helix_dbos.session.planners.writes import changes_between, rebased_writes, state_commit
@@ -119,6 +119,13 @@ class EntryPlanner:
     mail: Sequence[Mail] = ()
 
     def plan(self, opening: OpenRun) -> Commit:
+        commit, inherited = self._plan(opening), self.entry.inherited
+        if inherited is None or inherited == self.session.inherited:
+            return commit
+        more = self.session.progress.more | {INHERITED: inherited}
+        return replace(commit, counters={**commit.counters, "more": more})
+
+    def _plan(self, opening: OpenRun) -> Commit:
         entry = self.entry
         keyed = replace(
             opening,

@@ -20,6 +20,8 @@ AND s.key IN (SELECT session FROM {schema}.agent_filters WHERE kind = 'KIND' AND
 -- name: select_sessions
 SELECT s.key AS page_key, s.id, s.agent, s.status, s.run_id::text, s.tenant_id, s.user_id,
     (SELECT id FROM {schema}.agent_sessions WHERE key = s.parent) AS parent_id,
+    (SELECT name FROM {schema}.agent_facts WHERE s.format > 1 AND session = s.key AND kind = 'handoff'
+        ORDER BY position DESC LIMIT 1) AS handed_to,
     CASE WHEN %(brief)s THEN '{}' ELSE s.metadata::text END AS metadata,
     CASE WHEN %(brief)s THEN '{}' ELSE s.context::text END AS context,
     s.usage, s.more_usage, s.message_count,
@@ -29,13 +31,17 @@ FROM {schema}.agent_sessions s
 -- name: session
 {select_sessions} WHERE s.id = %(id)s;
 
--- name: sessions
+-- name: is_listed
 -- Root sessions, or one parent's children.
+{session_filters} AND CASE WHEN %(parent)s::text IS NULL THEN s.parent IS NULL
+    ELSE s.parent = (SELECT key FROM {schema}.agent_sessions WHERE id = %(parent)s) END
+
+-- name: counts
+SELECT s.status, count(*) AS sessions FROM {schema}.agent_sessions s WHERE {is_listed} GROUP BY s.status;
+
+-- name: sessions
 {select_sessions}
-WHERE {session_filters}
-    AND CASE WHEN %(parent)s::text IS NULL THEN s.parent IS NULL
-        ELSE s.parent = (SELECT key FROM {schema}.agent_sessions WHERE id = %(parent)s) END
-    AND (%(cursor)s::bigint IS NULL OR s.key < %(cursor)s::bigint)
+WHERE {is_listed} AND (%(cursor)s::bigint IS NULL OR s.key < %(cursor)s::bigint)
 ORDER BY s.key DESC LIMIT %(limit)s;
 
 -- name: pending

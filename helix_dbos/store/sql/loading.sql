@@ -21,6 +21,8 @@ SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.t
             WHERE session = s.key AND idempotency_key = CAST(%(idempotency_key)s AS text)) k)
     )::text AS details,
     (SELECT stream_head FROM {schema}.agent_checkpoints WHERE session = s.key AND version = s.version) AS committed_head,
+    (SELECT name FROM {schema}.agent_facts WHERE s.format > 1 AND session = s.key AND kind = 'handoff' AND position < w.base
+        ORDER BY position DESC LIMIT 1) AS handed_to,
     (SELECT string_agg(changes::text, E'\n' ORDER BY version) FROM {schema}.agent_checkpoints
         WHERE session = s.key AND version > greatest(t.version, coalesce(r.end_version, r.start_version))) AS changes,
     (SELECT json_agg(m ORDER BY position)::text FROM {schema}.agent_messages m
@@ -39,6 +41,13 @@ LATERAL (SELECT CASE
     WHEN CAST(%(window)s AS text) = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
     ELSE 0 END AS base) w
 WHERE s.id = %(id)s;
+
+-- name: usage_since_commit
+-- The chunks that may have counted usage since the last commit, and that commit's own record of it.
+SELECT more_progress::text, ARRAY(
+    SELECT line FROM {schema}.agent_chunks, string_to_table(body, E'\n') line
+    WHERE session = s.key AND last_sequence > %(committed_head)s AND last_sequence <= %(head)s AND strpos(line, '"usage"') > 0) AS lines
+FROM {schema}.agent_sessions s WHERE key = %(key)s;
 
 -- name: damaged_session
 -- Only what ending its run takes.

@@ -209,7 +209,8 @@ async def test_a_delete_stops_the_run_and_leaves_no_row_in_any_table(serve, sql)
     await helix.delete("s")
     tables = sql("""
         SELECT tablename FROM pg_tables WHERE schemaname = 'helix' AND tablename NOT IN
-        ('agent_replicas', 'agent_migrations', 'agent_secrets', 'dbos_migrations', 'queues', 'application_versions')
+        ('agent_replicas', 'agent_migrations', 'agent_secrets', 'dbos_migrations', 'queues', 'application_versions',
+        'agent_ledger')
     """)
     assert [name for (name,) in tables if sql(f"SELECT 1 FROM helix.{name}")] == []
     for read in (helix.snapshot, helix.messages, helix.result, helix.delete, helix.interrupt):

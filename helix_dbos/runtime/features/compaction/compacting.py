@@ -36,6 +36,7 @@ class _Compacting:
             scope.agent,
             scope.session.id,
             trace_content=scope.settings.trace_content,
+            wrap=scope.wrapped,
             check_usage=scope.overrun,
         )
         self._compactor = Compactor(scope.db, scope.session, self._summariser, self._commit)

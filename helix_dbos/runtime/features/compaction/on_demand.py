@@ -1,16 +1,23 @@
 """`Helix.compact`: summarising a session that has no run going, in the caller's process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+from helix_dbos.context import RunContext
 from helix_dbos.errors import AgentAlreadyRunningError, InvalidInputError, StaleStateError
 from helix_dbos.limits import Usage
+from helix_dbos.models import Model
 from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.features.choices import choose_models
 from helix_dbos.runtime.features.compaction.compactor import Compactor, SummaryFailure
 from helix_dbos.runtime.features.compaction.summariser import NoSmallerError, Summariser
+from helix_dbos.runtime.features.money.billing import Billing
+from helix_dbos.runtime.run.user_code import call_typed, context_of
 from helix_dbos.runtime.service.committer import Committer
+from helix_dbos.runtime.settings import Settings
 from helix_dbos.session.commits import commit_state
 from helix_dbos.session.compacted import Compacted
 from helix_dbos.session.effects.compaction import AddUsage, Compact
@@ -25,12 +32,23 @@ class OnDemand:
     db: Database
     committer: Committer
     agents: Mapping[str, LoadedAgent]
-    trace_content: bool
+    billing: Billing
+    settings: Settings
 
     async def compact(self, session_id: str) -> bool:
         session = (await load_existing(self.db, check_session_id(session_id), FOR_A_RUN)).session
         agent = await self._agent_of(session)
-        summariser = Summariser(agent, session.id, trace_content=self.trace_content)
+
+        async def ask(what: str, function: Callable[..., Any]) -> Any:
+            context = context_of(RunContext, session, agent.state, self.settings.deps, session.state)
+            return await call_typed(what, agent.name, function, context)
+
+        async with agent.in_use(), self.billing.outside_a_run(session, ask) as meter:
+            await choose_models(agent, ask)
+            return await self._compact(session, agent, meter.wrap)
+
+    async def _compact(self, session: Session, agent: LoadedAgent, wrap: Callable[[Model], Model]) -> bool:
+        summariser = Summariser(agent, session.id, trace_content=self.settings.trace_content, wrap=wrap)
         compactor = Compactor(self.db, session, summariser, partial(self._commit, session))
         view = await compactor.view()
         size = view.measure(0)
@@ -48,13 +66,13 @@ class OnDemand:
             raise AgentAlreadyRunningError(
                 f"Session '{session.id}' has a run in progress. Wait for its result, and then compact it."
             )
-        if (agent := self.agents.get(session.agent)) is None:
+        if (agent := self.agents.get(session.active_agent)) is None:
             raise InvalidInputError(
                 f"To compact session '{session.id}', this process needs its model. "
-                f"Pass the Agent '{session.agent}' to Helix(agents=[...])."
+                f"Pass the Agent '{session.active_agent}' to Helix(agents=[...])."
             )
         await agent.prepare()
-        return agent
+        return agent.for_one_run()
 
     async def _commit(self, session: Session, compacted: Compacted, used: Usage) -> None:
         try:

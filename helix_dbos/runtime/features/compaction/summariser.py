@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Text
-from helix_dbos.models import ModelRequest
+from helix_dbos.models import Model, ModelRequest
 from helix_dbos.runtime import tracing
 from helix_dbos.runtime.agents import LoadedAgent
-from helix_dbos.runtime.steps.asking import Asking, wait_after
+from helix_dbos.runtime.steps.asking import Asking, first_to_answer, wait_after
 from helix_dbos.session.planners.compaction import Piece
 from helix_dbos.session.planners.replies import reply_message
 from helix_dbos.session.tokens import tokens_in
@@ -37,6 +38,7 @@ class Summariser:
     """`unbilled` is what its requests have used and no commit has counted yet.
 
     `check_usage` gets that and one more request, and returns the error that forbids the request, if any.
+    `wrap` gives the model to ask in place of each of the agent's.
     """
 
     def __init__(
@@ -45,12 +47,14 @@ class Summariser:
         session_id: str,
         *,
         trace_content: bool,
+        wrap: Callable[[Model], Model],
         check_usage: Callable[[Usage], HelixError | None] = lambda usage: None,
     ) -> None:
         self.unbilled = Usage()
         self._agent = agent
         self._session_id = session_id
         self._trace_content = trace_content
+        self._wrap = wrap
         self._check_usage = check_usage
 
     async def summarise(self, earlier: str, piece: Piece) -> str:
@@ -83,10 +87,8 @@ class Summariser:
     async def _with_retries(self, request: ModelRequest) -> str:
         retries = 0
         while True:
-            if overrun := self._check_usage(self.unbilled + Usage(requests=1)):
-                raise overrun
             try:
-                return await self._ask(request)
+                return await first_to_answer(self._agent.summarisers, partial(self._ask, request))
             except HelixError as failure:
                 if (
                     retries >= self._agent.definition.model_retries
@@ -96,9 +98,10 @@ class Summariser:
             retries += 1
             await asyncio.sleep(wait)
 
-    async def _ask(self, request: ModelRequest) -> str:
-        model = self._agent.summariser
-        asking, name = Asking(model, self._session_id), str(getattr(model, "name", ""))
+    async def _ask(self, request: ModelRequest, model: Model) -> str:
+        if overrun := self._check_usage(self.unbilled + Usage(requests=1)):
+            raise overrun
+        asking, name = Asking(self._wrap(model), self._session_id), str(getattr(model, "name", ""))
         with tracing.chat(name, request, self._session_id, content=self._trace_content) as span:
             try:
                 reply = await asking.reply_to(request)

@@ -1,0 +1,1 @@
+"""What requests cost: pricing them, putting them in the ledger, and holding them to budgets."""

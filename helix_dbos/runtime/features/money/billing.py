@@ -1,0 +1,119 @@
+"""Getting every bill into the ledger: with the commit of its reply or, if there is none, by itself."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from helix_dbos.agent import Agent
+from helix_dbos.models import Model
+from helix_dbos.models.prices import Prices
+from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.features.money.budgets import Allowance, budgets_of, may_have_budgets
+from helix_dbos.runtime.features.money.estimates import Typical
+from helix_dbos.runtime.features.money.meter import Meter
+from helix_dbos.runtime.features.money.reserving import Reserving
+from helix_dbos.runtime.run.scope import Scope
+from helix_dbos.runtime.run.user_code import AskFunction
+from helix_dbos.runtime.tasks import Background, logged, through_outages
+from helix_dbos.session.effects.ledger import Bill
+from helix_dbos.session.model import Session
+from helix_dbos.store import ledger
+from helix_dbos.store.database import Database
+from helix_dbos.store.ownership import Lease
+
+
+class Billing:
+    def __init__(
+        self, db: Database, prices: Prices, agents: Mapping[str, LoadedAgent], background: Background
+    ) -> None:
+        self._db = db
+        self._prices = prices
+        self._agents = agents
+        self._background = background
+        self._typical = Typical()
+        self._reserving = Reserving(db, background)
+
+    def plug_in(self, scope: Scope) -> None:
+        session, bills = scope.session, _RunBills(self, scope)
+        meter = Meter(agent=scope.agent.name, prices=self._prices, record=bills.record)
+        scope.stages.wrap_model.append(partial(bills.before_request, meter))
+        scope.stages.let_go.append(bills.let_go)
+        if may_have_budgets(session, self._budgeting_agents(session)):
+            scope.stages.begin_run.append(
+                partial(self._hold_to_budgets, meter, session, scope.ask, bills.lease)
+            )
+
+    @asynccontextmanager
+    async def outside_a_run(self, session: Session, ask: AskFunction) -> AsyncIterator[Meter]:
+        """A meter whose bills are in the ledger by the end of the block."""
+        writes: list[asyncio.Task[None]] = []
+        meter = Meter(
+            agent=session.active_agent,
+            prices=self._prices,
+            record=lambda bill, replied: writes.append(self.store(session, [bill])),
+        )
+        await self._hold_to_budgets(meter, session, ask, None)
+        try:
+            yield meter
+        finally:
+            if writes:
+                await asyncio.wait(writes, timeout=self._db.timeout)
+
+    def _budgeting_agents(self, session: Session) -> list[Agent[Any, Any]]:
+        """A handoff takes no session out from under its own agent's budget."""
+        names = dict.fromkeys((session.agent, session.active_agent))
+        return [self._agents[name].definition for name in names if name in self._agents]
+
+    async def _hold_to_budgets(
+        self, meter: Meter, session: Session, ask: AskFunction, owner: Lease | None
+    ) -> None:
+        if budgets := await budgets_of(session, self._budgeting_agents(session), ask):
+            meter.allowance = Allowance(
+                budgets=budgets,
+                agent=meter.agent,
+                owner=owner,
+                prices=self._prices,
+                typical=self._typical,
+                reserving=self._reserving,
+            )
+
+    def store(
+        self, session: Session, bills: Sequence[Bill], *, lost: Lease | None = None
+    ) -> "asyncio.Task[None]":
+        write = partial(ledger.bill, self._db, session.key, bills, lost=lost)
+        return self._background.spawn(logged("write to the ledger", through_outages(write)))
+
+
+class _RunBills:
+    """Each bill rides in the run's next commit. One that may have to wait for that is also stored at once."""
+
+    def __init__(self, billing: Billing, scope: Scope) -> None:
+        self.lease = Lease(scope.session.id, scope.session.run_id, scope.session.epoch)
+        self._billing = billing
+        self._session = scope.session
+        self._journal = scope.journal
+        self._after = (self.lease.run_id, self.lease.epoch - 1) if self.lease.epoch > 1 else None
+
+    def record(self, bill: Bill, replied: bool) -> None:
+        if self._after and bill.usage:
+            bill, self._after = replace(bill, after=self._after), None
+        self._journal.riders.append(bill)
+        if not (replied and self._journal.open):
+            self._billing.store(self._session, [bill])
+
+    def before_request(self, meter: Meter, model: Model) -> Model:
+        """A reply that was thrown away has had no commit. Its bill must not wait for as long as a request takes."""
+        if waiting := self._waiting():
+            self._billing.store(self._session, waiting)
+        return meter.wrap(model)
+
+    def let_go(self) -> None:
+        lost = not self._journal.open and self._session.owner is not None
+        if (waiting := self._waiting()) or lost:
+            self._billing.store(self._session, waiting, lost=self.lease if lost else None)
+
+    def _waiting(self) -> list[Bill]:
+        return [rider for rider in self._journal.riders if isinstance(rider, Bill)]
