@@ -11,7 +11,7 @@ from helix_dbos.compaction import READ_RESULT, Compaction
 from helix_dbos.context import ResultContext, RunContext
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.history import History
-from helix_dbos.hooks import Hooks
+from helix_dbos.hooks import Hooks, checked_hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
 from helix_dbos.model_spec import ModelSpec, check_model
 from helix_dbos.results import Output, State
@@ -46,6 +46,7 @@ class Agent(Generic[State, Output]):
         model_settings: Passed to the model with each request.
         capabilities: How the model can be forced to finish, where its provider's profile is wrong.
         model_retries: How often a retryable provider error repeats a request.
+        hooks: A `Hooks`, or a list of them, which are fired in order.
         companions: Agents that this one may spawn as named, lasting children.
         history: Chooses the messages to send, such as `trim_history(...)`.
         compaction: `True` or a `Compaction`, to keep a session within its model's window however long it gets.
@@ -67,7 +68,7 @@ class Agent(Generic[State, Output]):
         model_settings: Mapping[str, Any] | None = None,
         capabilities: ModelCapabilities | None = None,
         model_retries: int = 3,
-        hooks: Hooks | None = None,
+        hooks: Hooks | Sequence[Hooks] | None = None,
         companions: Sequence["Agent[Any, Any]"] = (),
         history: History | None = None,
         compaction: bool | Compaction | None = False,
@@ -84,7 +85,6 @@ class Agent(Generic[State, Output]):
         _check_type(name, "history", history, type(None), or_function_of="the messages")
         _check_type(name, "on_result", on_result, type(None), or_function_of="the context")
         _check_type(name, "compaction", compaction, bool | Compaction | None)
-        _check_type(name, "hooks", hooks, Hooks | None)
         _check_type(name, "usage_limits", usage_limits, UsageLimits | None)
         _check_type(name, "queue", queue, QueueLimits | None)
         _check_type(name, "capabilities", capabilities, ModelCapabilities | None)
@@ -104,7 +104,7 @@ class Agent(Generic[State, Output]):
         self.model_settings = dict(model_settings or {})
         self.capabilities = capabilities
         self.model_retries = model_retries
-        self.hooks = hooks
+        self.hooks = checked_hooks(name, hooks)
         self.companions = tuple(companions)
         self.history = history
         self.compaction = Compaction() if compaction is True else compaction or None

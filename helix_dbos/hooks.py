@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from helix_dbos.context import CallContext, RunContext
 from helix_dbos.errors import HelixError, InvalidInputError
@@ -136,3 +136,26 @@ class Hooks:
             if not callable(function):
                 raise InvalidInputError(f"Hooks.{hook.name} must be a function, not {function!r}.")
             check_takes_one(function, f"Hooks.{hook.name}", "the event")
+
+
+def checked_hooks(agent: str, given: Hooks | Sequence[Hooks] | None) -> Hooks | tuple[Hooks, ...] | None:
+    """Check an agent's `hooks=`."""
+    if isinstance(given, Hooks | None):
+        return given
+    listed = tuple(given) if isinstance(given, Sequence) and not isinstance(given, str) else (given,)
+    for item in listed:
+        if not isinstance(item, Hooks):
+            raise InvalidInputError(
+                f"Agent '{agent}': hooks cannot be a {type(item).__name__}. Give a Hooks, or a list of them."
+            )
+    return tuple(given)
+
+
+def functions_by_hook(given: Hooks | Sequence[Hooks] | None) -> dict[str, list[Callable[[Any], object]]]:
+    """The functions of each hook that has any, in the order in which they are fired."""
+    functions: dict[str, list[Callable[[Any], object]]] = {}
+    for hooks in [given] if isinstance(given, Hooks) else given or ():
+        for hook in fields(Hooks):
+            if (function := getattr(hooks, hook.name)) is not None:
+                functions.setdefault(hook.name, []).append(function)
+    return functions

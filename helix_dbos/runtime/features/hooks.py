@@ -1,7 +1,9 @@
 """Calling an agent's `Hooks` from the stages of its run."""
 
 import copy
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from helix_dbos.context import CallContext, RunContext
 from helix_dbos.errors import HelixError
@@ -14,9 +16,9 @@ from helix_dbos.hooks import (
     AgentPause,
     BeforeModel,
     BeforeSubAgent,
-    Hooks,
     MessageStored,
     StateChange,
+    functions_by_hook,
 )
 from helix_dbos.limits import Usage
 from helix_dbos.messages import APPENDED, Message
@@ -26,7 +28,7 @@ from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.runtime.run.stages import CallInfo
 from helix_dbos.runtime.run.user_code import context_of, copy_json, copy_message
-from helix_dbos.runtime.tasks import call_user
+from helix_dbos.runtime.tasks import call_user, logged
 from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.runs import EndRun
 from helix_dbos.session.model import Session
@@ -42,37 +44,39 @@ _FAILED_HOOKS = "failedHooks"
 
 A retry would not come past those things again, so it begins by asking the hooks about them once more.
 """
+_Event: TypeAlias = Callable[[], RunContext]
+"""Makes an event. Each function of a hook gets its own, so that none sees what another has done to it."""
 
 
 def plug_in(scope: Scope) -> None:
-    if (hooks := scope.agent.definition.hooks) is None:
+    if not (hooks := functions_by_hook(scope.agent.definition.hooks)):
         return
     caller, stages = _HookCaller(scope, hooks), scope.stages
     stages.begin_run.append(caller.begin_run)
     stages.after_run.append(caller.after_run)
-    if hooks.before_model:
+    if "before_model" in hooks:
         stages.prepare_request.append(caller.before_model)
-    if hooks.after_model:
+    if "after_model" in hooks:
         stages.check_reply.append(caller.after_model)
-    if hooks.before_tool or hooks.before_sub_agent:
+    if "before_tool" in hooks or "before_sub_agent" in hooks:
         stages.before_call.append(caller.before_call)
-    if hooks.after_tool or hooks.after_sub_agent:
+    if "after_tool" in hooks or "after_sub_agent" in hooks:
         stages.after_call.append(caller.after_call)
-    if hooks.on_message or hooks.on_state_change:
+    if "on_message" in hooks or "on_state_change" in hooks:
         stages.after_commit.append(caller.after_commit)
-    if hooks.on_agent_complete:
+    if "on_agent_complete" in hooks:
         stages.check_output.append(caller.on_agent_complete)
 
 
 async def report_abort(deps: object, agent: LoadedAgent, session: Session, error: HelixError) -> None:
     """Fire `on_agent_fail` for a run that was aborted while it was paused or queued."""
-    if (hooks := agent.definition.hooks) and hooks.on_agent_fail:
+    for function in functions_by_hook(agent.definition.hooks).get("on_agent_fail", ()):
         event = context_of(AgentFail, session, agent.state, deps, session.state, error=error)
-        await call_user(hooks.on_agent_fail, event)
+        await logged("fire on_agent_fail", call_user(function, event))
 
 
 class _HookCaller:
-    def __init__(self, scope: Scope, hooks: Hooks) -> None:
+    def __init__(self, scope: Scope, hooks: Mapping[str, Sequence[Callable[[Any], object]]]) -> None:
         self._scope = scope
         self._session = scope.session
         self._hooks = hooks
@@ -82,10 +86,30 @@ class _HookCaller:
         self._taken_over = any(one.role == "assistant" and not one.metadata.get(APPENDED) for one in own)
         self._announced = history.end - (0 if self._taken_over else len(own))
 
-    async def _fire(self, name: str, event: RunContext) -> None:
-        await self._scope.call(f"{name} hook", getattr(self._hooks, name), event)
+    async def _fire(self, name: str, event: _Event) -> None:
+        for function in self._hooks.get(name, ()):
+            await self._scope.call(f"{name} hook", function, event())
 
-    async def _fire_about(self, name: str, subject: Json, event: RunContext) -> None:
+    async def _fire_on_state(
+        self, name: str, state: JsonObject, event: Callable[..., RunContext]
+    ) -> JsonObject:
+        """Fire a hook whose changes to the state are kept. Each function starts from what the last one left."""
+        scope = self._scope
+        for function in self._hooks.get(name, ()):
+            given = event(self._session, scope.agent.state, scope.settings.deps, state)
+            await scope.call(f"{name} hook", function, given)
+            state = apply(state, given._draft.writes())
+        return state
+
+    async def _report(self, name: str, event: _Event) -> None:
+        """Fire a hook about a run that has ended. A function that raises keeps no other from hearing of it."""
+        for function in self._hooks.get(name, ()):
+            try:
+                await self._scope.call(f"{name} hook", function, event())
+            except RunFailure as failure:
+                self._scope.log.error("%s", failure, exc_info=failure.__cause__)
+
+    async def _fire_about(self, name: str, subject: Json, event: _Event) -> None:
         """Fire a hook about something that is stored, and remember it for a retry if it fails the run."""
         try:
             await self._fire(name, event)
@@ -99,9 +123,10 @@ class _HookCaller:
         self._scope.journal.remember(_FAILED_HOOKS, note)
 
     async def begin_run(self) -> None:
-        if self._hooks.on_agent_start and not self._taken_over:
-            await self._fire("on_agent_start", event := self._scope.context(RunContext))
-            commit = state_commit("state", self._session, apply(self._session.state, event._draft.writes()))
+        if "on_agent_start" in self._hooks and not self._taken_over:
+            event = partial(context_of, RunContext)
+            state = await self._fire_on_state("on_agent_start", self._session.state, event)
+            commit = state_commit("state", self._session, state)
             if commit.changes:
                 await self._scope.journal.commit(commit)
         await self._ask_failed_hooks_again()
@@ -113,11 +138,11 @@ class _HookCaller:
         # After a new message the run goes on from somewhere else.
         owed = note["hooks"] if note["after"] == self._session.history.last.id else []
         for name, subject in owed:
-            if getattr(self._hooks, name) and (event := await self._event_about(name, subject)):
+            if name in self._hooks and (event := await self._event_about(name, subject)):
                 await self._fire(name, event)
         self._remember([])
 
-    async def _event_about(self, name: str, subject: Json) -> RunContext | None:
+    async def _event_about(self, name: str, subject: Json) -> _Event | None:
         session = self._session
         if name == "on_message":
             return await self._message_event(session.history.at(subject))
@@ -132,29 +157,34 @@ class _HookCaller:
         return None
 
     async def before_model(self, request: ModelRequest) -> ModelRequest:
-        messages = list(map(copy_message, request.messages))
-        event = self._scope.context(BeforeModel, instructions=request.instructions, messages=messages)
+        def event() -> BeforeModel:
+            messages = list(map(copy_message, request.messages))
+            return self._scope.context(BeforeModel, instructions=request.instructions, messages=messages)
+
         await self._fire("before_model", event)
         return request
 
     async def after_model(self, reply: Message) -> None:
         usage = Usage.from_json(reply.metadata.get("usage", {}))
         await self._fire(
-            "after_model", self._scope.context(AfterModel, message=copy_message(reply), usage=usage)
+            "after_model", lambda: self._scope.context(AfterModel, message=copy_message(reply), usage=usage)
         )
 
     async def before_call(self, info: CallInfo) -> None:
-        if self._hooks.before_tool and not isinstance(info.tool, FinishTool):
-            await call_user(self._hooks.before_tool, self._scope.call_context(CallContext, info))
-        if self._hooks.before_sub_agent and isinstance(info.tool, Delegate):
-            event = self._scope.call_context(
-                BeforeSubAgent, info, sub_session_id=self._session.child_id(info.call)
-            )
-            await call_user(self._hooks.before_sub_agent, event)
+        if not isinstance(info.tool, FinishTool):
+            for function in self._hooks.get("before_tool", ()):
+                await call_user(function, self._scope.call_context(CallContext, info))
+        if isinstance(info.tool, Delegate):
+            child_id = self._session.child_id(info.call)
+            for function in self._hooks.get("before_sub_agent", ()):
+                await call_user(
+                    function, self._scope.call_context(BeforeSubAgent, info, sub_session_id=child_id)
+                )
 
     async def after_call(self, info: CallInfo, outcome: Outcome) -> None:
-        names = ["after_sub_agent"] if self._hooks.after_sub_agent and isinstance(info.tool, Delegate) else []
-        names += ["after_tool"] if self._hooks.after_tool and not isinstance(info.tool, FinishTool) else []
+        names = ["after_sub_agent"] if isinstance(info.tool, Delegate) else []
+        names += [] if isinstance(info.tool, FinishTool) else ["after_tool"]
+        names = [name for name in names if name in self._hooks]
         for number, name in enumerate(names):
             try:
                 await self._fire_about(
@@ -164,58 +194,55 @@ class _HookCaller:
                 self._failed += [[later, info.call.tool_call_id] for later in names[number + 1 :]]
                 raise
 
-    async def _result_event(self, name: str, info: CallInfo, outcome: Outcome) -> AfterTool:
+    async def _result_event(self, name: str, info: CallInfo, outcome: Outcome) -> _Event:
         [message] = await self._scope.made_whole([outcome.message])
-        result = None if outcome.failed else copy_json(message.tool_result.result)
-        told: dict[str, Any] = {"success": not outcome.failed, "result": result, "error": outcome.error}
-        if name == "after_tool":
-            return self._scope.call_context(AfterTool, info, **told)
-        return self._scope.call_context(
-            AfterSubAgent, info, sub_session_id=self._session.child_id(info.call), **told
-        )
+
+        def event() -> AfterTool:
+            result = None if outcome.failed else copy_json(message.tool_result.result)
+            told: dict[str, Any] = {"success": not outcome.failed, "result": result, "error": outcome.error}
+            if name == "after_tool":
+                return self._scope.call_context(AfterTool, info, **told)
+            return self._scope.call_context(
+                AfterSubAgent, info, sub_session_id=self._session.child_id(info.call), **told
+            )
+
+        return event
 
     async def after_commit(self, commit: Commit) -> None:
-        if self._hooks.on_state_change and commit.changes:
+        if "on_state_change" in self._hooks and commit.changes:
             await self._fire_about("on_state_change", commit.changes, self._change_event(commit.changes))
         await self._announce_messages()
 
-    def _change_event(self, changes: Patch) -> StateChange:
-        return self._scope.context(
+    def _change_event(self, changes: Patch) -> _Event:
+        return lambda: self._scope.context(
             StateChange, patches=copy_json(changes), changed_keys=changed_keys(changes)
         )
 
     async def _announce_messages(self) -> None:
         """Call `on_message` for each message stored since it was last called."""
         history = self._session.history
-        while self._hooks.on_message and (position := self._announced) < history.end:
+        while "on_message" in self._hooks and (position := self._announced) < history.end:
             self._announced += 1
             await self._fire_about("on_message", position, await self._message_event(history.at(position)))
 
-    async def _message_event(self, message: Message) -> MessageStored:
+    async def _message_event(self, message: Message) -> _Event:
         [whole] = await self._scope.made_whole([message])
-        return self._scope.context(MessageStored, message=copy_message(whole))
+        return lambda: self._scope.context(MessageStored, message=copy_message(whole))
 
     async def on_agent_complete(self, ending: EndRun, state: JsonObject) -> JsonObject:
-        scope = self._scope
-        told = {"text": self._session.history.latest_text(), "output": copy_json(ending.output)}
-        event = context_of(
-            AgentComplete,
-            self._session,
-            scope.agent.state,
-            scope.settings.deps,
-            state,
-            usage=scope.journal.usage,
-            **told,
-        )
-        await self._fire("on_agent_complete", event)
-        changed: JsonObject = apply(state, event._draft.writes())
-        return changed
+        def event(*run: Any) -> AgentComplete:
+            text, usage = self._session.history.latest_text(), self._scope.journal.usage
+            return context_of(AgentComplete, *run, text=text, output=copy_json(ending.output), usage=usage)
+
+        return await self._fire_on_state("on_agent_complete", state, event)
 
     async def after_run(self, result: RunResult, commit: Commit) -> None:
-        if result.error is not None and self._hooks.on_agent_fail:
-            await self._fire("on_agent_fail", self._scope.context(AgentFail, error=result.error))
-        elif result.status == "paused" and self._hooks.on_agent_pause:
-            pending = copy.deepcopy(result.pending)
-            await self._fire("on_agent_pause", self._scope.context(AgentPause, pending=pending))
+        context = self._scope.context
+        if result.error is not None:
+            await self._report("on_agent_fail", lambda: context(AgentFail, error=result.error))
+        elif result.status == "paused":
+            await self._report(
+                "on_agent_pause", lambda: context(AgentPause, pending=copy.deepcopy(result.pending))
+            )
         if result.status != "completed":  # A stop or a failure closes the open step in its own commit.
             await self.after_commit(commit)
