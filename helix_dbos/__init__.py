@@ -34,6 +34,7 @@ from helix_dbos.errors import (
     TransportError,
 )
 from helix_dbos.files import FileInfo
+from helix_dbos.guards import Guard, Refuse, Revise
 from helix_dbos.history import trim_history
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import (
@@ -110,6 +111,7 @@ __all__ = [
     "CorruptRowError",
     "File",
     "FileInfo",
+    "Guard",
     "Health",
     "Helix",
     "HelixError",
@@ -126,10 +128,12 @@ __all__ = [
     "Principal",
     "ProviderError",
     "QueueLimits",
+    "Refuse",
     "RemoteAgentFailedError",
     "RemoteEntryOutcomeUnknownError",
     "ResultContext",
     "ResultTimeoutError",
+    "Revise",
     "Run",
     "RunContext",
     "RunInfo",

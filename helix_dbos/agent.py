@@ -10,6 +10,7 @@ from typing_extensions import TypeForm
 from helix_dbos.compaction import READ_RESULT, Compaction
 from helix_dbos.context import ResultContext, RunContext
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.guards import Guard, checked_guards
 from helix_dbos.history import History
 from helix_dbos.hooks import Hooks, checked_hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
@@ -47,6 +48,7 @@ class Agent(Generic[State, Output]):
         capabilities: How the model can be forced to finish, where its provider's profile is wrong.
         model_retries: How often a retryable provider error repeats a request.
         hooks: A `Hooks`, or a list of them, which are fired in order.
+        guards: Checks on each request, reply and output, applied in order.
         companions: Agents that this one may spawn as named, lasting children.
         history: Chooses the messages to send, such as `trim_history(...)`.
         compaction: `True` or a `Compaction`, to keep a session within its model's window however long it gets.
@@ -69,6 +71,7 @@ class Agent(Generic[State, Output]):
         capabilities: ModelCapabilities | None = None,
         model_retries: int = 3,
         hooks: Hooks | Sequence[Hooks] | None = None,
+        guards: Sequence[Guard] = (),
         companions: Sequence["Agent[Any, Any]"] = (),
         history: History | None = None,
         compaction: bool | Compaction | None = False,
@@ -105,6 +108,7 @@ class Agent(Generic[State, Output]):
         self.capabilities = capabilities
         self.model_retries = model_retries
         self.hooks = checked_hooks(name, hooks)
+        self.guards = checked_guards(name, guards)
         self.companions = tuple(companions)
         self.history = history
         self.compaction = Compaction() if compaction is True else compaction or None

@@ -42,6 +42,8 @@ LARGE_RESULT = "helixLargeResult"
 """Metadata: this tool message has only its result's beginning. The whole is stored apart, as `{digest, size, json}`."""
 FILES_LEFT_OUT = "helixFilesLeftOut"
 """Metadata: the model gave this reply only once the files of the messages with these ids were left out."""
+REVISIONS = "helixRevisions"
+"""Metadata: how many replies a guard sent back before it passed this one."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 

@@ -30,6 +30,7 @@ from helix_dbos.runtime.features import (
     attachments,
     authors,
     counting,
+    guards,
     hooks,
     result_size,
     steering,
@@ -88,6 +89,7 @@ def features(service: Service, remote_stops: RemoteStops, results: ResultDeliver
         counting.plug_in,
         remote_stops.plug_in,
         results.plug_in,
+        guards.plug_in,
         hooks.plug_in,
     ]
 
@@ -222,7 +224,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
                 background=background,
             ).join(stack)
         health = HealthCheck(db, background, worker, heartbeat)
-        compaction = OnDemand(db, service.entries.committer, agents, settings.trace_content)
+        compaction = OnDemand(db, service.entries.committer, agents, settings.trace_content, settings.deps)
         yield Runtime(
             loop=asyncio.get_running_loop(),
             service=service,

@@ -195,7 +195,7 @@ def write_lost(call: ToolCall, refusal: HelixError, *, committed: bool = False) 
 
 def withheld(call: ToolCall) -> Outcome:
     return failed(
-        call, f"Tool '{call.tool_name}' ran, but its result could not be checked, and so was withheld."
+        call, f"Tool '{call.tool_name}' ran, but its result did not pass a check, and so was withheld."
     )
 
 

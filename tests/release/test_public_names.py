@@ -15,10 +15,10 @@ PUBLIC = {
         Access Agent AgentAlreadyRunningError AnswerResult Approval BlockingHelix BlockingRun BlockingSent
         CallContext Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
         Compaction CompletionUnsupportedError CorruptRowError File FileInfo
-        Health Helix HelixError HistoryIncompleteError Hooks
+        Guard Health Helix HelixError HistoryIncompleteError Hooks
         InvalidInputError MailboxFullError Message ModelCapabilities NotFoundError OwedResult
-        POSTGRES_MAX_JSONB_BYTES Page PendingCall Principal ProviderError QueueLimits RemoteAgentFailedError
-        RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError Run RunContext RunInfo RunResult
+        POSTGRES_MAX_JSONB_BYTES Page PendingCall Principal ProviderError QueueLimits Refuse RemoteAgentFailedError
+        RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError Revise Run RunContext RunInfo RunResult
         RunStartRejectedError RunSupersededError Schedule Sent SessionInfo SetupError Snapshot StaleStateError
         StateSizeExceededError StoreLimits StreamDropError StreamTruncatedError Tool ToolContext TransportError
         Usage UsageLimits WaitFor WaitingMessage client_tool mcp_tools migrate remote_agent tables tool

@@ -62,8 +62,9 @@ class Recorder:
             outcome = await self._shaped(place, outcome)
         except StateSizeExceededError as refusal:
             outcome = outcomes.too_large(call, refusal)
-        except (HelixError, RunFailure):
-            self._hold(place, outcomes.withheld(call))
+        except (HelixError, RunFailure) as failure:
+            if not (isinstance(failure, RunFailure) and failure.rerun):
+                self._hold(place, outcomes.withheld(call))
             raise
         try:
             return await self._store(place, outcome)
@@ -81,8 +82,12 @@ class Recorder:
             raise
 
     async def commit_with(self, place: Place, outcome: Outcome, transaction: Queryable) -> Outcome:
-        """Store an outcome in the tool's own transaction. If this raises, that transaction did not commit."""
-        return await self._store(place, await self._shaped(place, outcome), transaction)
+        """Store an outcome in the tool's own transaction.
+
+        If this raises, or returns a failure, nothing was stored and that transaction did not commit.
+        """
+        outcome = await self._shaped(place, outcome)
+        return outcome if outcome.failed else await self._store(place, outcome, transaction)
 
     async def _shaped(self, place: Place, outcome: Outcome) -> Outcome:
         outcome = outcome.noting(self._session.questions.get(place.info.call.tool_call_id))

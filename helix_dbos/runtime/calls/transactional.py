@@ -56,7 +56,8 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
             if outcome.failed:
                 return None if was_rolled_back_by_chance(outcome.error) else Finished(outcome)
             try:
-                return Stored(await call.recorder.commit_with(call.place, outcome, transaction))
+                outcome = await call.recorder.commit_with(call.place, outcome, transaction)
+                return Finished(outcome) if outcome.failed else Stored(outcome)
             except StateSizeExceededError as refusal:
                 return Finished(outcomes.too_large(call.call, refusal))
             except MailboxFullError as refusal:

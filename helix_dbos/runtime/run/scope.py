@@ -55,6 +55,8 @@ class Scope:
         self.log = log_for(self.session.id, self.session.run_id)
         self.text_so_far: list[str] = []
         """The deltas of the reply in progress, which an interrupt keeps."""
+        self.sent_back: list[Message] = []
+        """The step's replies that `screen_reply` has dropped, each with its feedback. They are for the model alone."""
 
     def context(self, kind: type[Context], **fields: Any) -> Context:
         """A context for user code, on the stored state."""

@@ -24,6 +24,10 @@ class CallInfo:
     state: JsonObject
 
 
+class SentBack(Exception):
+    """Raised in `screen_reply` to drop a reply, and have the model asked again with a request prepared anew."""
+
+
 @dataclass(slots=True)
 class Stages:
     """One run's functions for each stage, in the order in which a run meets the stages.
@@ -46,6 +50,9 @@ class Stages:
 
     mend_request: list[Callable[[HelixError], Awaitable[bool]]] = field(default_factory=list)
     """The request has failed for good. Returns whether one prepared anew may do better. That is tried once."""
+
+    screen_reply: list[Callable[[Message], Awaitable[Message]]] = field(default_factory=list)
+    """Returns the reply to keep, or raises `SentBack`. Until then none of it is streamed, traced or stored."""
 
     check_reply: list[Callable[[Message], Awaitable[None]]] = field(default_factory=list)
     """The reply is stored, and none of its calls has begun. No crash or retry gets a reply past this."""

@@ -1,5 +1,6 @@
 """One request to the model: streaming its reply to readers, and taking that back if it does not finish."""
 
+from dataclasses import replace
 from functools import partial
 
 from helix_dbos.errors import HelixError, ProviderError
@@ -7,6 +8,7 @@ from helix_dbos.limits import Usage
 from helix_dbos.messages import Message, Reasoning
 from helix_dbos.models import ModelReply, ModelRequest
 from helix_dbos.runtime import tracing
+from helix_dbos.runtime.agents import Toolbox
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.steps.asking import Asking
 from helix_dbos.runtime.tasks import through_outages
@@ -18,8 +20,10 @@ from helix_dbos.store.loading import find_facts
 class Attempt:
     """One try at a reply."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, toolbox: Toolbox) -> None:
         self._scope = scope
+        self._toolbox = toolbox
+        self._held = bool(scope.stages.screen_reply)
         self._step = scope.session.progress.step + 1
         self._streamed = False
         self._thought = False
@@ -29,22 +33,41 @@ class Attempt:
         scope = self._scope
         name, content = str(getattr(scope.agent.model, "name", "")), scope.settings.trace_content
         asking = Asking(scope.agent.model, scope.session.id, scope.settings.limits.max_message_bytes)
-        with tracing.chat(name, request, scope.session.id, content=content) as span:
+        # A request guard may have moved or rebuilt the replies that were sent back, so no message is traced.
+        traced = replace(request, messages=[]) if scope.sent_back else request
+        with tracing.chat(name, traced, scope.session.id, content=content) as span:
             try:
                 reply = await asking.reply_to(request, self._push)
                 message = await _storable(scope, reply)
-                span.replied(reply, message)
+                span.replied(reply, replace(message, parts=()) if self._held else message)
                 _check_finished(reply, message)
             except HelixError:
                 self._rewind(asking.billed)
                 raise
             finally:
                 span.used(asking.billed)
+            if self._held:
+                message = await self._screened(message, asking.billed)
+                span.replied(reply, message)
         self._reconcile(message)
         return message
 
+    async def _screened(self, message: Message, billed: Usage | None) -> Message:
+        """The reply to keep. One that is dropped, even by a stop, was billed all the same."""
+        try:
+            for stage in self._scope.stages.screen_reply:
+                given = self._toolbox.decoded(message)
+                if (message := await stage(given)).parts != given.parts:
+                    cleaned = await _storable(self._scope, ModelReply(message.parts))
+                    message = replace(message, parts=cleaned.parts)
+        except BaseException:
+            self._rewind(billed)
+            raise
+        self._held = False
+        return message
+
     def _push(self, text: str, reasoning: bool = False) -> None:
-        if text:
+        if text and not self._held:
             self._streamed = True
             self._thought |= reasoning
             if not reasoning:

@@ -26,7 +26,7 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
     refused: list[str] = []
     while True:
         try:
-            reply = await Attempt(scope).run(request)
+            reply = await Attempt(scope, toolbox).run(request)
             return replace(reply, metadata=reply.metadata | {FILES_LEFT_OUT: refused}) if refused else reply
         except HelixError as failure:
             wait = wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None

@@ -1,6 +1,7 @@
 """One step: a reply and its tools. It works from where the session stands, so running it twice is harmless."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from helix_dbos.runtime.calls.dispatch import Dispatcher
 from helix_dbos.runtime.calls.executor import ToolExecutor
 from helix_dbos.runtime.calls.recorder import stage_held_results
 from helix_dbos.runtime.run.scope import RunFailure, Scope
+from helix_dbos.runtime.run.stages import SentBack
 from helix_dbos.runtime.steps.model_call import ask_model
 from helix_dbos.session import stream
 from helix_dbos.session.effects.base import Effect
@@ -76,9 +78,7 @@ async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> 
     )
     for stage in stages.before_request:
         await stage(demand is not None)
-    if overrun := scope.overrun(Usage(requests=1)):
-        raise overrun
-    reply = toolbox.decoded(await ask_model(scope, toolbox, demand))
+    reply = await _accepted_reply(scope, toolbox, demand)
 
     overrun = scope.overrun(Usage.from_json(reply.metadata["usage"]))
     may_start = stages.calls_may_start_with_reply and not overrun and not scope.winding_down.is_set()
@@ -98,6 +98,15 @@ async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> 
     if overrun:
         raise overrun
     return marked
+
+
+async def _accepted_reply(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Message:
+    """Ask until a reply is not sent back. The stage that sends one back bounds how often."""
+    while True:
+        if overrun := scope.overrun(Usage(requests=1)):
+            raise overrun
+        with suppress(SentBack):
+            return toolbox.decoded(await ask_model(scope, toolbox, demand))
 
 
 async def _check_reply(scope: Scope, reply: Message) -> None:

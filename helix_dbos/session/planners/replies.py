@@ -73,6 +73,8 @@ def _checked_call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     extras = {**(call.provider or {}), **original}
     provider = to_json_object(extras, "The model's reply") if extras else None
     try:
+        if call.problem is not None:  # It was checked before, and its empty arguments are not the model's.
+            raise InvalidInputError(call.problem)
         if cut:
             raise InvalidInputError(_CUT)
         if name != call.tool_name:

@@ -1,12 +1,14 @@
 """Sending a run's model the compacted history, and compacting it when a request would be too large."""
 
 from dataclasses import replace
+from functools import partial
 
 from helix_dbos.errors import HelixError, ProviderError
 from helix_dbos.limits import Usage
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.features.compaction.compactor import Compactor, SummaryFailure
 from helix_dbos.runtime.features.compaction.summariser import Summariser
+from helix_dbos.runtime.features.guards.requests import guarded_in_run
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.session import stream
 from helix_dbos.session.commits import commit_state
@@ -36,6 +38,7 @@ class _Compacting:
             scope.agent,
             scope.session.id,
             trace_content=scope.settings.trace_content,
+            guard=partial(guarded_in_run, scope),
             check_usage=scope.overrun,
         )
         self._compactor = Compactor(scope.db, scope.session, self._summariser, self._commit)

@@ -10,6 +10,8 @@ from helix_dbos.limits import Usage
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.features.compaction.compactor import Compactor, SummaryFailure
 from helix_dbos.runtime.features.compaction.summariser import NoSmallerError, Summariser
+from helix_dbos.runtime.features.guards.chain import Chain
+from helix_dbos.runtime.features.guards.requests import guarded_request
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.session.commits import commit_state
 from helix_dbos.session.compacted import Compacted
@@ -26,11 +28,13 @@ class OnDemand:
     committer: Committer
     agents: Mapping[str, LoadedAgent]
     trace_content: bool
+    deps: object
 
     async def compact(self, session_id: str) -> bool:
         session = (await load_existing(self.db, check_session_id(session_id), FOR_A_RUN)).session
         agent = await self._agent_of(session)
-        summariser = Summariser(agent, session.id, trace_content=self.trace_content)
+        guard = partial(guarded_request, Chain(agent, session, self.deps))
+        summariser = Summariser(agent, session.id, trace_content=self.trace_content, guard=guard)
         compactor = Compactor(self.db, session, summariser, partial(self._commit, session))
         view = await compactor.view()
         size = view.measure(0)

@@ -1,7 +1,7 @@
 """Asking a model for a summary. Nothing that it says reaches the session's readers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
@@ -37,6 +37,7 @@ class Summariser:
     """`unbilled` is what its requests have used and no commit has counted yet.
 
     `check_usage` gets that and one more request, and returns the error that forbids the request, if any.
+    `guard` returns the request to send in place of the one that it gets.
     """
 
     def __init__(
@@ -45,19 +46,22 @@ class Summariser:
         session_id: str,
         *,
         trace_content: bool,
+        guard: Callable[[ModelRequest], Awaitable[ModelRequest]],
         check_usage: Callable[[Usage], HelixError | None] = lambda usage: None,
     ) -> None:
         self.unbilled = Usage()
         self._agent = agent
         self._session_id = session_id
         self._trace_content = trace_content
+        self._guard = guard
         self._check_usage = check_usage
 
     async def summarise(self, earlier: str, piece: Piece) -> str:
         """The summary that follows an `earlier` one. Raises unless it is whole, and smaller than what it replaces."""
         summary = earlier
         for transcript in piece.transcripts:
-            summary = await self._with_retries(self._request(summary, transcript, piece.longest))
+            request = await self._guard(self._request(summary, transcript, piece.longest))
+            summary = await self._with_retries(request)
             if tokens_in(summary) >= min(tokens_in(earlier) + piece.replaces, 3 * piece.longest):
                 raise NoSmallerError(
                     f"The summary has about {tokens_in(summary)} tokens, which would save too little. "
