@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from helix_dbos.results import PendingCall, SessionInfo
+from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -30,6 +31,8 @@ class Access:
     session: SessionInfo | None
     call: PendingCall | None = None
     """For an `answer`: the call, if it is still pending."""
+    arguments: JsonObject | None = None
+    """For an `answer` that edits the call: the arguments that the caller gave. `call` has the model's."""
 
 
 def owns(principal: Principal, session: SessionInfo | None) -> bool:

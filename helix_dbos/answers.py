@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from helix_dbos.errors import InvalidInputError, printable
-from helix_dbos.values.json import Json, JsonObject, check_id, to_json_value
+from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
 
 UNSET: Any = object()
 """Stands for an argument that was not given, where `None` is a value."""
@@ -21,14 +21,23 @@ class Answer:
     at: datetime = field(default_factory=lambda: datetime.now(UTC))
     key: str | None = None
     """Tells a repeat of this very answer, by a workflow that is replayed, from a rival's."""
+    arguments: JsonObject | None = None
+    """What an approval changes in the call's arguments."""
 
     @staticmethod
-    def decision(approved: bool, *, reason: str | None = None, by: str | None = None) -> "Answer":
+    def decision(
+        approved: bool, *, reason: str | None = None, by: str | None = None, arguments: object = None
+    ) -> "Answer":
         """Check an approval or a denial."""
         if not isinstance(reason, str | None):
             raise InvalidInputError("reason must be text.")
         decider = None if by is None else check_id(by, "by")
-        return Answer("approved" if approved else "denied", reason and printable(reason), decider)
+        if arguments is not None and not approved:
+            raise InvalidInputError("arguments go with an approval, not with a denial.")
+        edit = None if arguments is None else to_json_object(arguments, "arguments")
+        return Answer(
+            "approved" if approved else "denied", reason and printable(reason), decider, arguments=edit
+        )
 
     @staticmethod
     def outcome(*, result: object = UNSET, error: str | None = None) -> "Answer":
@@ -44,11 +53,17 @@ class Answer:
     def to_json(self) -> JsonObject:
         """The stored form."""
         body = {"kind": self.kind, "value": self.value, "by": self.by, "at": self.at.isoformat()}
-        return body | {"key": self.key} if self.key else body
+        optional = {"key": self.key, "arguments": self.arguments}
+        return body | {name: value for name, value in optional.items() if value}
 
     @staticmethod
     def from_json(body: JsonObject) -> "Answer":
         """Read what `to_json` wrote."""
         return Answer(
-            body["kind"], body["value"], body["by"], datetime.fromisoformat(body["at"]), body.get("key")
+            body["kind"],
+            body["value"],
+            body["by"],
+            datetime.fromisoformat(body["at"]),
+            body.get("key"),
+            body.get("arguments"),
         )

@@ -105,6 +105,7 @@ class ToolApprovalRequest(_CallChunk):
 
     type: Literal["tool_approval_request"] = "tool_approval_request"
     arguments: JsonObject
+    editable: list[str] = []
 
 
 class ClientToolRequest(_CallChunk):

@@ -383,9 +383,19 @@ class Helix:
         """Answer a client tool's call with its result, or with an error for the model to read."""
         return await self._answer(session_id, tool_call_id, Answer.outcome(result=result, error=error))
 
-    async def approve(self, session_id: str, tool_call_id: str, *, by: str | None = None) -> AnswerResult:
-        """Let a pending call run. The first answer wins; a later one is told `already_completed`."""
-        return await self._answer(session_id, tool_call_id, Answer.decision(True, by=by))
+    async def approve(
+        self,
+        session_id: str,
+        tool_call_id: str,
+        *,
+        by: str | None = None,
+        arguments: Mapping[str, object] | None = None,
+    ) -> AnswerResult:
+        """Let a pending call run. The first answer wins; a later one is told `already_completed`.
+
+        `arguments` replace those of the model's that they name, which must be among the tool's `editable`.
+        """
+        return await self._answer(session_id, tool_call_id, Answer.decision(True, by=by, arguments=arguments))
 
     async def deny(
         self, session_id: str, tool_call_id: str, *, reason: str | None = None, by: str | None = None

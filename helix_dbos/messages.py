@@ -19,7 +19,10 @@ TOOL_FAILED = "helixToolFailed"
 SYNTHETIC = "helixSynthetic"
 """Metadata: the runtime wrote this tool message. An object whose `kind` says why."""
 APPROVAL = "helixApproval"
-"""Metadata: the decision on this tool message's call, as `{approved, by, at, reason}`."""
+"""Metadata: the decision on this tool message's call, as `{approved, by, at, reason}`.
+
+After an edit it also has the model's `proposedArguments`, and the `arguments` that were approved.
+"""
 CLIENT_TOOL = "helixClientTool"
 """Metadata: this tool message's call was put to the client."""
 OUTPUT = "helixOutput"
@@ -180,7 +183,7 @@ class Message:
 
     @property
     def tool_result(self) -> ToolResult:
-        """A tool message's first part. Any others are the files that the tool returned."""
+        """A tool message's first part. Any others are the files that the tool returned, and a note of an edit."""
         if self.role != "tool" or not isinstance(self.parts[0], ToolResult):
             raise InvalidInputError(f"A {self.role} message has no tool result.")
         return self.parts[0]

@@ -39,6 +39,11 @@ class PendingCall:
     expires_at: datetime | None = None
     result_schema: JsonObject | None = field(default=None, repr=False)
     signal_key: str | None = None
+    editable: list[str] = field(default_factory=list)
+    """The arguments that `approve` may change. `edit_schema` is the JSON Schema of such a change."""
+    edit_schema: JsonObject | None = field(default=None, repr=False)
+    edit_error: str | None = None
+    """Set if the call is pending again, because its tool would not take an edit that had been accepted."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

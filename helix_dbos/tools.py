@@ -13,10 +13,10 @@ from typing_extensions import ParamSpec, TypeVar
 
 from helix_dbos.context import CallContext, ToolContext
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.limits import check_seconds
+from helix_dbos.limits import check_seconds, checked_list
 from helix_dbos.signatures import check_takes_one, is_async, read_signature, receiver_of
 from helix_dbos.tool_types import NamesState
-from helix_dbos.values.json import JsonObject
+from helix_dbos.values.json import JsonObject, dumps
 from helix_dbos.values.shapes import Shape
 
 FINISH = "__finish__"
@@ -51,6 +51,7 @@ class Tool:
     arguments: Shape = field(repr=False)
     requires_approval: RequiresApproval = False
     approval_timeout: float | None = None
+    editable: Sequence[str] = ()
     timeout: float | None = None
     idempotent: bool = False
     transactional: bool = False
@@ -72,6 +73,27 @@ class Tool:
             raise InvalidInputError(f"Tool '{self.name}': description must be text.")
         if self.arguments.schema.get("type") != "object":
             raise InvalidInputError(f"The input of tool '{self.name}' must be an object, such as a model.")
+        object.__setattr__(self, "editable", self._checked_editable())
+
+    def _checked_editable(self) -> tuple[str, ...]:
+        names = checked_list(self.editable, f"Tool '{self.name}': editable")
+        known = self.arguments.schema.get("properties", {})
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                raise InvalidInputError(
+                    f"Tool '{self.name}': editable names {name!r}, but its arguments are: {', '.join(known) or 'none'}."
+                )
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def edit_schema(self) -> JsonObject | None:
+        """The JSON Schema of an approver's edit, if any argument is editable."""
+        if not self.editable:
+            return None
+        whole = self.arguments.schema
+        properties = {name: whole["properties"][name] for name in self.editable}
+        shared = {"$defs": whole["$defs"]} if "$defs" in whole and b'"$ref"' in dumps(properties) else {}
+        return {"type": "object", "properties": properties, **shared}
 
     @property
     def parameters(self) -> JsonObject:
@@ -186,6 +208,7 @@ class ToolOptions(TypedDict, total=False):
     description: str
     requires_approval: RequiresApproval
     approval_timeout: float | None
+    editable: Sequence[str]
     timeout: float | None
     idempotent: bool
     transactional: bool
@@ -205,6 +228,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         description: Replaces its docstring.
         requires_approval: Pause for a person's decision first; a bool, or a predicate of the call.
         approval_timeout: Seconds after which an unanswered approval fails the call.
+        editable: The arguments that `approve(arguments=...)` may change.
         timeout: Seconds that the body may take.
         idempotent: The body may safely run again if a crash leaves its outcome unknown.
         transactional: Give it `ctx.db`, whose writes commit with its result, exactly once.

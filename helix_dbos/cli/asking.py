@@ -8,7 +8,7 @@ import json
 import os
 import select
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from helix_dbos.cli import terminal
 from helix_dbos.errors import InvalidInputError
@@ -30,6 +30,10 @@ async def ask(helix: Helix, call: PendingCall) -> bool:
     wanted = "approval" if call.kind == "approval" else "a result from you"
     # The arguments are never shortened here: they are what is being approved.
     terminal.note(f"{call.tool_name} {terminal.compact(call.arguments)} needs {wanted}.", color="yellow")
+    if call.edit_error:
+        terminal.note(call.edit_error, color="red")
+    if call.editable:
+        terminal.note(f"To change {', '.join(call.editable)}, answer y and a JSON object of the new values.")
     while (line := await _read_line(_PROMPTS[call.kind])) is not None:
         try:
             answer = await (_decide if call.kind == "approval" else _submit)(helix, call, line.strip())
@@ -53,22 +57,27 @@ def local_user() -> str:
 
 
 async def _decide(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
-    word, _, reason = line.partition(" ")
-    if line.lower() in ("y", "yes"):
-        return await helix.approve(call.session_id, call.tool_call_id, by=local_user())
+    word, _, rest = line.partition(" ")
+    if word.lower() in ("y", "yes") and (not rest or rest.lstrip().startswith("{")):
+        arguments = _parsed(rest, 'Write an edit as in: y {"amount": 50}') if rest else None
+        return await helix.approve(call.session_id, call.tool_call_id, by=local_user(), arguments=arguments)
     if word.lower().rstrip(",:") in ("n", "no"):
-        return await helix.deny(call.session_id, call.tool_call_id, reason=reason or None, by=local_user())
+        return await helix.deny(call.session_id, call.tool_call_id, reason=rest or None, by=local_user())
     raise InvalidInputError("Answer y or n.")
 
 
 async def _submit(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
     if line.startswith("!"):
         return await helix.submit_tool_result(call.session_id, call.tool_call_id, error=line[1:].strip())
-    try:
-        result = json.loads(line)
-    except (ValueError, RecursionError):
-        raise InvalidInputError('That is not JSON. Text needs its quotes, as in "Paris".') from None
+    result = _parsed(line, 'Text needs its quotes, as in "Paris".')
     return await helix.submit_tool_result(call.session_id, call.tool_call_id, result=result)
+
+
+def _parsed(text: str, hint: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InvalidInputError(f"That is not JSON. {hint}") from None
 
 
 async def _read_line(prompt: str) -> str | None:

@@ -249,10 +249,24 @@ class HelixClient:
         answer = Answer.outcome(result=result, error=error)
         return await self._answer(session_id, tool_call_id, {answer.kind: answer.value})
 
-    async def approve(self, session_id: str, tool_call_id: str, *, by: str | None = None) -> AnswerResult:
-        """Let a pending call run. The server records the authenticated user as its approver, so `by` is refused."""
+    async def approve(
+        self,
+        session_id: str,
+        tool_call_id: str,
+        *,
+        by: str | None = None,
+        arguments: Mapping[str, object] | None = None,
+    ) -> AnswerResult:
+        """Let a pending call run, with any `arguments` in place of the model's.
+
+        The server records the authenticated user as its approver, so `by` is refused.
+        """
         _refuse_name(by)
-        return await self._answer(session_id, tool_call_id, {"approved": True})
+        edit = Answer.decision(True, arguments=arguments).arguments
+        # Beside `approved`, a server of the first release would ignore an edit and run the call. Alone, it refuses it.
+        return await self._answer(
+            session_id, tool_call_id, {"arguments": edit} if edit else {"approved": True}
+        )
 
     async def deny(
         self, session_id: str, tool_call_id: str, *, reason: str | None = None, by: str | None = None

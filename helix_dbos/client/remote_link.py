@@ -157,7 +157,7 @@ class RemoteLink:
     async def _send(self, call_id: str, kind: PendingKind, answer: Answer) -> None:
         client, value = self._client(), _TIMED_OUT if answer.kind == "timeout" else answer.value
         if answer.kind == "approved":
-            await client.approve(self._id, call_id)
+            await client.approve(self._id, call_id, arguments=answer.arguments)
         elif kind == "approval":
             await client.deny(self._id, call_id, reason=value)
         elif answer.kind == "result":

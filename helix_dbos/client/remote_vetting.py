@@ -6,7 +6,7 @@ from datetime import UTC
 from typing import get_args
 
 from helix_dbos.chunks import parse_chunk
-from helix_dbos.errors import ErrorDetail, HelixError, InvalidInputError, RemoteAgentFailedError
+from helix_dbos.errors import ErrorDetail, HelixError, InvalidInputError, RemoteAgentFailedError, printable
 from helix_dbos.results import PendingCall, PendingKind, RunResult, RunStatus
 from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
 
@@ -54,6 +54,8 @@ def vetted_result(agent: str, result: RunResult) -> RunResult:
 def _vetted_call(call: PendingCall) -> PendingCall:
     if call.kind not in get_args(PendingKind) or (call.expires_at and call.expires_at.tzinfo is None):
         raise ValueError("A pending call is malformed.")
+    if call.edit_schema is not None and not isinstance(call.edit_schema.get("properties"), dict):
+        raise ValueError("The schema of an edit is malformed.")
     schema = call.result_schema
     return replace(
         call,
@@ -62,4 +64,6 @@ def _vetted_call(call: PendingCall) -> PendingCall:
         arguments=to_json_object(call.arguments, "arguments"),
         expires_at=call.expires_at and call.expires_at.astimezone(UTC),
         result_schema=None if schema is None else to_json_object(schema, "resultSchema"),
+        edit_schema=call.edit_schema and to_json_object(call.edit_schema, "editSchema"),
+        edit_error=call.edit_error and printable(call.edit_error),
     )

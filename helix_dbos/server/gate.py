@@ -18,7 +18,7 @@ from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.committer import Started
 from helix_dbos.server.responses import log
 from helix_dbos.session.entry import Entry
-from helix_dbos.values.json import check_id, to_json_object
+from helix_dbos.values.json import JsonObject, check_id, to_json_object
 from helix_dbos.wire.failures import RequestRefused
 
 
@@ -112,14 +112,26 @@ class Caller:
         raise no_session(self.session_id)
 
     async def check(
-        self, action: Action, agent: str, session: SessionInfo | None, call: PendingCall | None = None
+        self,
+        action: Action,
+        agent: str,
+        session: SessionInfo | None,
+        call: PendingCall | None = None,
+        arguments: JsonObject | None = None,
     ) -> None:
         """Raise unless the caller may do this. To one who may not even read a session, it does not exist."""
-        access = Access(principal=self.principal, action=action, agent=agent, session=session, call=call)
+        access = Access(
+            principal=self.principal,
+            action=action,
+            agent=agent,
+            session=session,
+            call=call,
+            arguments=arguments,
+        )
         if await self._allows(access):
             return
         if session is not None:
-            reading = replace(access, action="read", agent=session.agent, call=None)
+            reading = replace(access, action="read", agent=session.agent, call=None, arguments=None)
             if action == "read" or not await self._allows(reading):
                 raise no_session(self.session_id)
         raise RequestRefused(403, f"This caller is not allowed the action '{action}' here.")
@@ -170,7 +182,7 @@ class Caller:
         """Check that the caller may answer this call, and store the answer. A decision is recorded as theirs."""
         if self.gate.authorize is None:
             await self.check("answer", session.agent, session)
-        elif (unanswerable := await self._check_call(session, call_id)) is not None:
+        elif (unanswerable := await self._check_call(session, call_id, answer)) is not None:
             return unanswerable
         if answer.kind in ("approved", "denied"):
             answer = replace(answer, by=self.user_id)
@@ -180,10 +192,10 @@ class Caller:
             raise submitted.refusal
         return submitted.result
 
-    async def _check_call(self, session: SessionInfo, call_id: str) -> AnswerResult | None:
+    async def _check_call(self, session: SessionInfo, call_id: str, answer: Answer) -> AnswerResult | None:
         """A call that `authorize` did not see is never answered, as it could be asked a moment later."""
         asked = await self.service.reads.questions(self.session_id)
-        await self.check("answer", session.agent, session, asked.get(call_id))
+        await self.check("answer", session.agent, session, asked.get(call_id), answer.arguments)
         if asked.get(call_id) is not None:
             return None
         return AnswerResult("already_completed" if call_id in asked else "unknown_tool_call")

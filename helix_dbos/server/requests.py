@@ -25,7 +25,13 @@ from helix_dbos.server.parsing import (
 from helix_dbos.values.json import Json, JsonObject, check_id
 from helix_dbos.wire.headers import IDEMPOTENCY_KEY, from_header
 
-_ANSWERS = ("result", "error", "approved")
+_ANSWERS: JsonObject = {
+    "oneOf": [
+        {"required": ["result"]},
+        {"required": ["error"]},
+        {"anyOf": [{"required": ["approved"]}, {"required": ["arguments"]}]},
+    ]
+}
 _LAST_EVENT_ID = "Last-Event-ID"
 _MAX_SECONDS = timedelta.max.days * 86_400
 
@@ -111,21 +117,25 @@ class WithdrawRequest(SessionRequest):
 
 
 class AnswerRequest(SessionRequest):
-    model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": [key]} for key in _ANSWERS]})
+    model_config = ConfigDict(json_schema_extra=_ANSWERS)
 
     tool_call_id: Id
     result: Json = None
     error: str | None = None
     approved: bool | None = None
     reason: SkipValidation[str | None] = None  # Only a decision reads it, and checks it.
+    arguments: Object | None = Field(
+        default=None, description="Approve the call with these in place of its editable arguments."
+    )
 
     def answer(self) -> Answer:
         has_result = "result" in self.model_fields_set  # Null is a result too.
-        if has_result + (self.error is not None) + (self.approved is not None) != 1:
+        decided = self.approved is not None or self.arguments is not None
+        if has_result + (self.error is not None) + decided != 1:
             raise InvalidInputError("Give exactly one of result, error and approved.")
-        if self.approved is None:
+        if not decided:
             return Answer.outcome(result=self.result if has_result else UNSET, error=self.error)
-        return Answer.decision(self.approved, reason=self.reason)
+        return Answer.decision(self.approved is not False, reason=self.reason, arguments=self.arguments)
 
 
 class StopRequest(SessionRequest):

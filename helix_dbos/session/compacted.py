@@ -55,4 +55,10 @@ def cleared(message: Message) -> Message:
         return message
     result = message.tool_result
     note = f'[Cleared to save room. {READ_RESULT} has it, under the handle "{result.tool_call_id}".]'
-    return replace(message, parts=(replace(result, result={"error": note} if result.failed else note),))
+    brief = replace(result, result={"error": note} if result.failed else note)
+    return replace(message, parts=(brief, *edit_notes(message)))
+
+
+def edit_notes(message: Message) -> list[Text]:
+    """What a tool message says of an approver's edit. Without it, the model would believe its own arguments."""
+    return [part for part in message.parts if isinstance(part, Text)]

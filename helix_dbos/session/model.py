@@ -134,10 +134,21 @@ class Question:
     expires_at: datetime | None = None
     result_schema: JsonObject | None = None
     signal_key: str | None = None
+    edit_schema: JsonObject | None = None
+    edit_error: str | None = None
     via: tuple[str, str] | None = None
     answer: Answer | None = None
     own_clock: bool = True
     """False if another service keeps the deadline. It matters only until the question is stored."""
+
+    @property
+    def editable(self) -> list[str]:
+        return list(self.edit_schema["properties"]) if self.edit_schema else []
+
+    @property
+    def edit(self) -> JsonObject:
+        """What its approver changed in the arguments."""
+        return (self.answer and self.answer.arguments) or {}
 
     def asked_at(self, now: datetime) -> "Question":
         """The question as its pause is committed. Nobody could answer it earlier, so its time starts here."""
@@ -147,6 +158,8 @@ class Question:
     def request(self) -> bytes:
         """The `request` column."""
         body = {"toolName": self.tool_name, "arguments": self.arguments}
+        body |= {"editSchema": self.edit_schema} if self.edit_schema else {}
+        body |= {"editError": self.edit_error} if self.edit_error else {}
         return dumps(body | {"resultSchema": self.result_schema, "via": self.via})
 
     def public(self, session_id: str) -> PendingCall:
@@ -160,6 +173,9 @@ class Question:
             expires_at=self.expires_at,
             result_schema=self.result_schema,
             signal_key=self.signal_key,
+            editable=self.editable,
+            edit_schema=self.edit_schema,
+            edit_error=self.edit_error,
         )
 
 
@@ -242,6 +258,11 @@ class Session:
     def open_calls(self) -> list[ToolCall]:
         """The calls of the last reply, if its results are not in the history yet."""
         return self.history.last.calls if self.history.messages else []
+
+    def as_edited(self, call: ToolCall) -> ToolCall:
+        """An open call with the arguments that it runs with. The history keeps the model's own."""
+        question = self.questions.get(call.tool_call_id)
+        return replace(call, arguments=call.arguments | question.edit) if question and question.edit else call
 
     def used_call_ids(self) -> Set[str]:
         """The ids that a new call cannot have, as far as the window tells. A child's question ties up its call's."""

@@ -12,13 +12,14 @@ from helix_dbos.messages import (
     TOOL_FAILED,
     File,
     Message,
+    Text,
     ToolCall,
     ToolResult,
 )
 from helix_dbos.session.effects.base import LooseEffect
 from helix_dbos.session.model import Question, Wait
 from helix_dbos.session.sizes import excess, name_keys
-from helix_dbos.values.json import Json, JsonObject
+from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.values.patches import Patch
 
 _AWAITED = {"approval": "approval", "client": "the client's result", "signal": "its signal"}
@@ -44,12 +45,26 @@ class Outcome:
         """Record on the message that the call was put to someone, and what was decided."""
         if question is None or question.kind == "signal":
             return self
+        if question.answer and question.edit:
+            return replace(self, message=_with_edit(self.message, question, question.answer))
         note: JsonObject = {CLIENT_TOOL: True}
         if question.kind == "approval":
             answer = question.answer
             decided = answer is not None and answer.kind != "timeout"
             note = {APPROVAL: _decision(answer)} if answer and decided else {}
         return replace(self, message=replace(self.message, metadata=self.message.metadata | note))
+
+
+def _with_edit(message: Message, question: Question, answer: Answer) -> Message:
+    """The model's call stays as it wrote it, so the result has to tell it what was approved instead."""
+    if APPROVAL in message.metadata:
+        return message
+    approved = question.arguments | question.edit
+    note = Text(
+        f"\n[The approver edited this call. Its arguments were not yours, but: {dumps(approved).decode()}]"
+    )
+    record = _decision(answer) | {"proposedArguments": question.arguments, "arguments": approved}
+    return replace(message, parts=(*message.parts, note), metadata=message.metadata | {APPROVAL: record})
 
 
 def _decision(answer: Answer) -> JsonObject:

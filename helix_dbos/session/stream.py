@@ -79,7 +79,8 @@ def question_asked(step: int, question: Question) -> NewChunk:
     kind = REQUESTS[question.kind]
     named = {"toolCallId": question.call_id, "toolName": question.tool_name}
     lifted = {"parentToolCallId": question.via[0]} if question.via else {}
-    return _chunk(kind, step, **named, arguments=question.arguments, **lifted)
+    editable = {"editable": question.editable} if question.editable else {}
+    return _chunk(kind, step, **named, arguments=question.arguments, **editable, **lifted)
 
 
 def state_patches(step: int, changes: Patch) -> list[NewChunk]:

@@ -42,6 +42,8 @@ def question(row: JsonObject) -> Question:
         expires_at=row["expires_at"] and moment(row["expires_at"]),
         result_schema=request["resultSchema"],
         signal_key=row["signal_key"],
+        edit_schema=request.get("editSchema"),
+        edit_error=request.get("editError"),
         via=request["via"] and tuple(request["via"]),
         answer=row["answer"] and Answer.from_json(row["answer"]),
     )

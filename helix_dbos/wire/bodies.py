@@ -209,7 +209,7 @@ class MailboxBody(Body):
 
 
 class PendingCallBody(Body):
-    """A call that waits for an answer or a signal. Its times and the schema of its result come with `full`."""
+    """A call that waits for an answer or a signal. Its times and its schemas come with `full`."""
 
     tool_call_id: str
     tool_name: str
@@ -218,6 +218,9 @@ class PendingCallBody(Body):
     created_at: Omittable[Time] = None
     expires_at: Omittable[Time] = None
     result_schema: Omittable[JsonObject] = None
+    editable: Omittable[list[str]] = None
+    edit_schema: Omittable[JsonObject] = None
+    edit_error: Omittable[str] = None
 
     @classmethod
     def of(cls, call: PendingCall, *, full: bool) -> Self:
@@ -229,12 +232,16 @@ class PendingCallBody(Body):
             created_at=call.created_at if full else None,
             expires_at=call.expires_at if full else None,
             result_schema=call.result_schema if full else None,
+            editable=call.editable or None,
+            edit_schema=call.edit_schema if full else None,
+            edit_error=call.edit_error and scrub(call.edit_error),
         )
 
     def read(self, session_id: str) -> PendingCall:
         if self.created_at is None:
             raise ValueError("Only a full body can be read.")
-        return PendingCall(session_id=session_id, **dict(self))
+        fields: dict[str, Any] = {**dict(self), "editable": self.editable or []}
+        return PendingCall(session_id=session_id, **fields)
 
 
 class _OutcomeBody(SessionBody):

@@ -21,7 +21,7 @@ class Place(BaseModel):
     city: str
 
 
-@tool(requires_approval=True)
+@tool(requires_approval=True, editable=["order_id"])
 async def refund(ctx: ToolContext[Desk], order_id: int) -> str:
     """Refund an order."""
     ctx.state.refunded.append(order_id)

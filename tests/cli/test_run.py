@@ -90,6 +90,13 @@ def test_with_a_silent_stdin_the_run_stays_paused_until_a_later_command_answers(
     assert (result["status"], result["state"]) == ("completed", {"refunded": [7]})
 
 
+def test_an_approval_may_come_with_an_edit_and_a_wrong_one_leaves_the_call_pending(url):
+    wrong = helix_dbos("run", DESK, "refund 7", "--session", "s", stdin='y {"order": 8}\n', url=url, code=3)
+    assert "To change order_id" in wrong.stderr and "is not editable" in wrong.stderr
+    done = helix_dbos("run", DESK, "--session", "s", "--json", stdin='y {"order_id": 8}\n', url=url)
+    assert json.loads(done.stdout)["state"] == {"refunded": [8]}
+
+
 async def test_a_pause_that_outlasted_its_chunks_is_still_asked_about(url):
     helix_dbos("run", DESK, "refund 7 8", "--session", "s", url=url, code=3)
     async with Helix(url, worker=False) as helix:

@@ -1,6 +1,7 @@
 """The way of every call to its executor: answers, arguments, approval, and the `before_call` stage."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from helix_dbos.context import CallContext
@@ -10,7 +11,9 @@ from helix_dbos.runtime.calls.open_call import OpenCall
 from helix_dbos.runtime.calls.waits import begin_any_wait, go_on_waiting
 from helix_dbos.runtime.tasks import call_user
 from helix_dbos.session import outcomes
+from helix_dbos.session.model import Question
 from helix_dbos.session.outcomes import Outcome
+from helix_dbos.session.planners.editing import check_editable
 from helix_dbos.tools import Tool
 
 
@@ -22,14 +25,22 @@ async def check_and_run(call: OpenCall, tool: Tool, executor: ToolExecutor[Any])
         return Finished(executor.check_answer(call, tool, settled))
     if call.call.problem is not None:
         return Finished(outcomes.invalid(call.call, call.call.problem))
+    edit = call.question.edit if call.question else {}
     try:
+        check_editable(tool.name, tool.editable, edit)
         arguments = executor.load_arguments(call, tool)
     except InvalidInputError as error:
+        if call.question and edit and not call.earlier_starts:
+            # It was accepted by a process that had only the schema, or before a deploy changed the tool.
+            again = replace(
+                _approval(call, tool), arguments=call.question.arguments, edit_error=error.message
+            )
+            return Waiting([again])
         return Finished(_unusable(call, error.message))
 
     match await _needs_approval(call, tool, arguments):
         case True:
-            return Waiting([call.ask("approval", tool.approval_timeout)])
+            return Waiting([_approval(call, tool)])
         case Outcome() as failure:
             return Finished(failure)
     if not executor.is_under_way(call):
@@ -46,6 +57,10 @@ def without_tool(call: OpenCall, tool_names: Iterable[str]) -> Outcome:
     if call.call.problem is not None:
         return outcomes.invalid(call.call, call.call.problem)
     return _unusable(call, f"There is no such tool. The tools are: {', '.join(tool_names) or 'none'}.")
+
+
+def _approval(call: OpenCall, tool: Tool) -> Question:
+    return replace(call.ask("approval", tool.approval_timeout), edit_schema=tool.edit_schema)
 
 
 def _answered(call: OpenCall) -> Outcome | None:

@@ -61,7 +61,10 @@ class Dispatcher:
         try:
             for number, group in enumerate(parallel_groups(calls, self._tools)):
                 state = states.before(number)
-                due = (CallInfo(call, self._tools.get(call.tool_name), state) for call in group)
+                due = (
+                    CallInfo(session.as_edited(call), self._tools.get(call.tool_name), state)
+                    for call in group
+                )
                 waiting = deque(
                     OpenCall(scope, recorder, info, number, marked=info.call.tool_call_id in already_marked)
                     for info in due

@@ -152,7 +152,8 @@ class _HookCaller:
             if call.tool_call_id == subject and (result := session.result_of(call)):
                 part = result.tool_result
                 error = HelixError(part.result["error"], code="tool_failed") if part.failed else None
-                info = CallInfo(call, None, folded_state(session, before_group=session.staged[subject].group))
+                state = folded_state(session, before_group=session.staged[subject].group)
+                info = CallInfo(session.as_edited(call), None, state)
                 return await self._result_event(name, info, Outcome(result, error=error))
         return None
 

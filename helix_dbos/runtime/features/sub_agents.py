@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from helix_dbos.context import CallContext
-from helix_dbos.errors import CommitStoppedError, HelixError
+from helix_dbos.errors import CommitStoppedError, HelixError, InvalidInputError
 from helix_dbos.messages import SYNTHETIC
 from helix_dbos.results import PendingCall, RunResult
 from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor, Waiting
@@ -141,14 +141,29 @@ class _Delegation:
         if not cursor and not asked:  # Otherwise it is known to have begun, and a missing one has vanished.
             await link.start(self._call.arguments["message"])
         for _ in range(2):  # A child that was retried can take its answers only once it has asked again.
-            for question in asked:
-                if question.via and question.answer:
-                    await link.answer(question.via[1], question.kind, question.answer)
+            refused = await self._pass_down(asked)
             cursor = await self._copy_stream(cursor)
             result = await link.result()
-            if not self._answered_among(result.pending):
+            pending = [
+                replace(one, edit_error=refused.get(one.tool_call_id, one.edit_error))
+                for one in result.pending
+            ]
+            if not self._answered_among(pending):
                 break
-        return result
+        return replace(result, pending=pending)
+
+    async def _pass_down(self, asked: list[Question]) -> dict[str, str]:
+        """Give the child its answers. Returns why it refused any edits, by call id. Those calls stay pending."""
+        refused = {}
+        for question in asked:
+            if question.via and question.answer:
+                try:
+                    await self._link.answer(question.via[1], question.kind, question.answer)
+                except HelixError as error:
+                    if not question.edit or error.code != InvalidInputError.code:
+                        raise
+                    refused[question.via[1]] = error.message
+        return refused
 
     async def _revive(self, cursor: int) -> int:
         """Retry a child that the parent's failure aborted, and return where its new run's chunks begin."""
@@ -185,9 +200,14 @@ class _Delegation:
                 raise RunFailure(overrun)
 
     def _answered_among(self, pending: list[PendingCall]) -> list[Question]:
+        """The pending calls that should have taken their answers. One that refused an edit is to be asked again."""
         questions, call_id = self._scope.session.questions, self._call.tool_call_id
-        asked = (questions.get(lifted_id(call_id, call.tool_call_id)) for call in pending)
-        return [question for question in asked if question and question.answer]
+        return [
+            question
+            for call in pending
+            if (question := questions.get(lifted_id(call_id, call.tool_call_id))) and question.answer
+            if not (question.edit and call.edit_error)
+        ]
 
     def _meaning(self, result: RunResult) -> Result:
         if result.status == "completed":
@@ -220,6 +240,8 @@ class _Delegation:
             own_clock=self._remote_stops is None,
             result_schema=pending.result_schema,
             signal_key=pending.signal_key,
+            edit_schema=pending.edit_schema,
+            edit_error=pending.edit_error,
             via=(call_id, pending.tool_call_id),
         )
 

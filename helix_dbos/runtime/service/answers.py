@@ -28,6 +28,7 @@ from helix_dbos.session.planners.answering import (
     signalled,
     timeouts,
 )
+from helix_dbos.session.planners.editing import checked_edit
 from helix_dbos.session.planners.opening import upgraded_state
 from helix_dbos.session.planners.writes import folded_state
 from helix_dbos.store import loading, signals
@@ -116,8 +117,8 @@ class Answers:
         answers = {} if from_parent else await self._without_caller(session)
         result = AnswerResult("already_completed")
         if given is not None and given.call_id in waiting and given.call_id not in answers:
-            self._check(session, waiting[given.call_id], given)
-            answers[given.call_id], result = given.answer, AnswerResult("accepted")
+            answers[given.call_id] = self._checked(session, waiting[given.call_id], given)
+            result = AnswerResult("accepted")
         if not answers:
             return Submitted(result)
         if answers.keys() >= waiting.keys():
@@ -134,7 +135,7 @@ class Answers:
             )
         return timeouts(session, now) | signalled(session, came)
 
-    def _check(self, session: Session, question: Question, given: _Given) -> None:
+    def _checked(self, session: Session, question: Question, given: _Given) -> Answer:
         most, most_in_all = self.settings.result_limit, self.settings.limits.max_state_bytes
         check_answer(
             session,
@@ -144,10 +145,11 @@ class Answers:
             max_total_bytes=most_in_all,
             passed_down=given.from_parent,
         )
+        agents = [agent.definition for agent in self.committer.agents.values()]
         if not given.from_parent:  # The root has taken it, so a child can only record it as a failure.
-            check_result_type(
-                (agent.definition for agent in self.committer.agents.values()), question, given.answer
-            )
+            check_result_type(agents, question, given.answer)
+        askers = (agent for agent in agents if question.via or agent.name == session.agent)
+        return checked_edit(askers, question, given.answer)
 
     async def _go_on(self, seen: Session, answers: dict[str, Answer], result: AnswerResult) -> Submitted:
         """Store the last answers, with the next run if it can be opened."""

@@ -10,7 +10,7 @@ from helix_dbos.errors import HelixError
 from helix_dbos.messages import Message, part_to_json
 
 # A session's context is the server's own. The rest is bulk, or means something only to a provider.
-_WITHHELD_FIELDS = ("context", "result_schema")
+_WITHHELD_FIELDS = ("context", "result_schema", "edit_schema")
 _WITHHELD_OF_PARTS = ("data", "provider")
 
 

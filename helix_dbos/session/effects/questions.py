@@ -45,6 +45,18 @@ class StoreAnswers(Effect):
             session.questions[call_id] = replace(session.questions[call_id], answer=answer)
 
 
+class RequireFormat2(Effect):
+    """Keeps the first release from the session. It would ignore an edit, and run the model's own arguments."""
+
+    name = "format2"
+
+    def encode(self, encoding: Encoding) -> Json:
+        return True
+
+    def apply(self, session: Session) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class CloseQuestions(Effect):
     """These questions can no longer be answered."""

@@ -10,7 +10,7 @@ from helix_dbos.answers import Answer
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import Usage
 from helix_dbos.session.commits import Commit, commit_state
-from helix_dbos.session.effects.questions import StoreAnswers
+from helix_dbos.session.effects.questions import RequireFormat2, StoreAnswers
 from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.model import Question, Session
 from helix_dbos.session.sizes import SizeCheck
@@ -36,17 +36,20 @@ def check_answer(
         raise InvalidInputError(f"{what} waits for an approval or a denial, not for a result.")
     if question.kind == "client" and answer.kind in ("approved", "denied"):
         raise InvalidInputError(f"{what} waits for a result or an error, not for a decision.")
-    if answer.value is not None:
-        size = len(dumps(answer.value))
+    if size := _size(answer):
         SizeCheck("The answer", "state", session.id, (), question.call_id).check(size, max_bytes)
-        stored = (other.answer.value for other in session.questions.values() if other.answer)
-        size += sum(len(dumps(value)) for value in stored if value)
+        stored = (other.answer for other in session.questions.values() if other.answer)
+        size += sum(_size(other) for other in stored if other.value or other.arguments)
         total = SizeCheck(
             "With this one, the pending answers' size", "state", session.id, (), question.call_id
         )
         total.check(size, max_total_bytes)
     if answer.kind == "result" and question.result_schema is not None:
         Shape(question.result_schema, f"The result of tool '{question.tool_name}'").load(answer.value)
+
+
+def _size(answer: Answer) -> int:
+    return sum(len(dumps(given)) for given in (answer.value, answer.arguments) if given is not None)
 
 
 def check_result_type(agents: Iterable[Agent[Any, Any]], question: Question, answer: Answer) -> None:
@@ -80,9 +83,11 @@ def signalled(session: Session, signals: Mapping[str, Answer]) -> dict[str, Answ
 
 def answers_commit(answers: Mapping[str, Answer], opening: OpenRun | None = None) -> Commit:
     """Store answers. Those that complete the set open the next run."""
+    edited = any(answer.arguments for answer in answers.values())
+    effects = [StoreAnswers(answers), *([RequireFormat2()] if edited else [])]
     if opening is None:
-        return commit_state("answer", StoreAnswers(answers))
+        return commit_state("answer", *effects)
     key = next((answer.key for answer in answers.values() if answer.key), None)
     return commit_state(
-        "answer", StoreAnswers(answers), replace(opening, idempotency_key=key), counters={"usage": Usage()}
+        "answer", *effects, replace(opening, idempotency_key=key), counters={"usage": Usage()}
     )

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from helix_dbos.files import is_text
 from helix_dbos.history import tasks_of
 from helix_dbos.messages import File, Message, Text
-from helix_dbos.session.compacted import Compacted, by_reference, cleared
+from helix_dbos.session.compacted import Compacted, by_reference, cleared, edit_notes
 from helix_dbos.session.contents import result_text, text_of
 from helix_dbos.session.tokens import (
     MAX_FILE_BYTES,
@@ -249,6 +249,7 @@ class CompactionPlanner:
             result, whole = message.tool_result, result_text(message, self._texts)
             text = beginning(whole, self._budget.result)
             rest = _CUT_SHORT if len(text) < len(whole) else ""
+            rest += "".join(note.text for note in edit_notes(message))
             return f'Result of {result.tool_name} (handle "{result.tool_call_id}"): {text}{rest}'
         author = f" {dumps(message.author).decode()}" if message.author else ""
         said = [f"{message.role.title()}{author}: {words}"] if (words := self._words(message)) else []
