@@ -8,7 +8,18 @@ from pydantic import BaseModel
 from pydantic_ai.models import Model as PydanticAIModel
 from pydantic_ai.models.fallback import FallbackModel
 
-from helix_dbos import Agent, RunContext, Tool, ToolContext, client_tool, mcp_tools, tool
+from helix_dbos import (
+    Agent,
+    Guard,
+    Hooks,
+    Message,
+    RunContext,
+    Tool,
+    ToolContext,
+    client_tool,
+    mcp_tools,
+    tool,
+)
 from helix_dbos.models import Model, ModelEvent, ModelReply, ModelRequest
 from helix_dbos.testing import ScriptedModel
 
@@ -136,3 +147,17 @@ async def calls(ctx: ToolContext) -> None:
     await add(ctx, "tea", colour="red")  # rejected
     total(1)  # rejected
     Desk().greet(7)  # rejected
+
+
+def guards(model: Model) -> None:
+    def redact(ctx: RunContext[Basket], request: ModelRequest) -> ModelRequest:
+        return request
+
+    async def moderate(ctx: RunContext, reply: Message) -> Message:
+        return reply
+
+    def forget(ctx: RunContext, reply: Message) -> None: ...
+
+    Agent("a", model=model, guards=[Guard(request=redact, reply=moderate)], hooks=[Hooks(), Hooks()])
+    Guard(reply=redact)  # rejected
+    Guard(reply=forget)  # rejected
