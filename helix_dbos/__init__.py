@@ -34,6 +34,7 @@ from helix_dbos.errors import (
     TransportError,
 )
 from helix_dbos.files import FileInfo
+from helix_dbos.guards import Guard, Refuse, Revise
 from helix_dbos.history import trim_history
 from helix_dbos.hooks import Hooks
 from helix_dbos.limits import (
@@ -112,6 +113,7 @@ __all__ = [
     "CorruptRowError",
     "File",
     "FileInfo",
+    "Guard",
     "Health",
     "Helix",
     "HelixError",
@@ -129,10 +131,12 @@ __all__ = [
     "Principal",
     "ProviderError",
     "QueueLimits",
+    "Refuse",
     "RemoteAgentFailedError",
     "RemoteEntryOutcomeUnknownError",
     "ResultContext",
     "ResultTimeoutError",
+    "Revise",
     "Run",
     "RunContext",
     "RunInfo",

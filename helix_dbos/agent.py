@@ -11,9 +11,10 @@ from typing_extensions import TypeForm
 from helix_dbos.compaction import READ_RESULT, Compaction
 from helix_dbos.context import ResultContext, RunContext, ToolContext
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.guards import Guard, checked_guards
 from helix_dbos.handoffs import check_can_share, check_can_take_over, handoff_tool_name
 from helix_dbos.history import History
-from helix_dbos.hooks import Hooks
+from helix_dbos.hooks import Hooks, checked_hooks
 from helix_dbos.limits import ModelCapabilities, QueueLimits, UsageLimits, check_count, checked_list
 from helix_dbos.model_spec import Models, checked_models, is_model_function
 from helix_dbos.money import BudgetChoice, checked_budgets
@@ -53,6 +54,8 @@ class Agent(Generic[State, Output]):
         capabilities: How the model can be forced to finish, where its provider's profile is wrong.
         model_retries: How often a retryable provider error repeats a request.
         retry_for: How long a run waits a provider's outage out, holding no slot.
+        hooks: A `Hooks`, or a list of them, which are fired in order.
+        guards: Checks on each request, reply and output, applied in order.
         companions: Agents that this one may spawn as named, lasting children.
         handoffs: Agents that this one may give its session to. Give one that is defined later by its name.
         history: Chooses the messages to send, such as `trim_history(...)`.
@@ -77,7 +80,8 @@ class Agent(Generic[State, Output]):
         capabilities: ModelCapabilities | None = None,
         model_retries: int = 3,
         retry_for: timedelta | None = None,
-        hooks: Hooks | None = None,
+        hooks: Hooks | Sequence[Hooks] | None = None,
+        guards: Sequence[Guard] = (),
         companions: Sequence["Agent[Any, Any]"] = (),
         handoffs: Sequence["Agent[Any, Any] | str"] = (),
         history: History | None = None,
@@ -98,7 +102,6 @@ class Agent(Generic[State, Output]):
         _check_type(name, "history", history, type(None), or_function_of="the messages")
         _check_type(name, "on_result", on_result, type(None), or_function_of="the context")
         _check_type(name, "compaction", compaction, bool | Compaction | None)
-        _check_type(name, "hooks", hooks, Hooks | None)
         _check_type(name, "usage_limits", usage_limits, UsageLimits | None)
         _check_type(name, "queue", queue, QueueLimits | None)
         _check_type(name, "capabilities", capabilities, ModelCapabilities | None)
@@ -124,7 +127,8 @@ class Agent(Generic[State, Output]):
         self.capabilities = capabilities
         self.model_retries = model_retries
         self.retry_for = retry_for
-        self.hooks = hooks
+        self.hooks = checked_hooks(name, hooks)
+        self.guards = checked_guards(name, guards)
         self.companions = tuple(companions)
         self.history = history
         self.compaction = Compaction() if compaction is True else compaction or None

@@ -32,6 +32,7 @@ from helix_dbos.runtime.features import (
     authors,
     choices,
     counting,
+    guards,
     hooks,
     outages,
     result_size,
@@ -103,6 +104,7 @@ def features(
         counting.plug_in,
         remote_stops.plug_in,
         results.plug_in,
+        guards.plug_in,
         hooks.plug_in,
     ]
 

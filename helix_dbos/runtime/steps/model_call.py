@@ -25,7 +25,7 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
     refused: list[str] = []
     while True:
         try:
-            reply = await _ask_in_turn(scope, request)
+            reply = await _ask_in_turn(scope, toolbox, request)
             return replace(reply, metadata=reply.metadata | {FILES_LEFT_OUT: refused}) if refused else reply
         except HelixError as failure:
             for stage in scope.stages.before_retry if failure.retryable else ():
@@ -48,13 +48,13 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
                 raise
 
 
-async def _ask_in_turn(scope: Scope, request: ModelRequest) -> Message:
+async def _ask_in_turn(scope: Scope, toolbox: Toolbox, request: ModelRequest) -> Message:
     def before_next(failure: HelixError) -> None:
         _check_another_request(scope, failure)
         scope.log.warning("The model call failed, and the next model is tried: %s", failure)
 
     return await first_to_answer(
-        scope.agent.models, lambda model: Attempt(scope, model).run(request), before_next
+        scope.agent.models, lambda model: Attempt(scope, toolbox, model).run(request), before_next
     )
 
 

@@ -14,6 +14,8 @@ from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.features.choices import choose_models
 from helix_dbos.runtime.features.compaction.compactor import Compactor, SummaryFailure
 from helix_dbos.runtime.features.compaction.summariser import NoSmallerError, Summariser
+from helix_dbos.runtime.features.guards.chain import Chain
+from helix_dbos.runtime.features.guards.requests import guarded_request
 from helix_dbos.runtime.features.money.billing import Billing
 from helix_dbos.runtime.run.user_code import call_typed, context_of
 from helix_dbos.runtime.service.committer import Committer
@@ -48,7 +50,10 @@ class OnDemand:
             return await self._compact(session, agent, meter.wrap)
 
     async def _compact(self, session: Session, agent: LoadedAgent, wrap: Callable[[Model], Model]) -> bool:
-        summariser = Summariser(agent, session.id, trace_content=self.settings.trace_content, wrap=wrap)
+        guard = partial(guarded_request, Chain(agent, session, self.settings.deps))
+        summariser = Summariser(
+            agent, session.id, trace_content=self.settings.trace_content, guard=guard, wrap=wrap
+        )
         compactor = Compactor(self.db, session, summariser, partial(self._commit, session))
         view = await compactor.view()
         size = view.measure(0)
