@@ -25,6 +25,7 @@ from helix_dbos.messages import APPENDED, Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.agents import LoadedAgent
+from helix_dbos.runtime.features.outages import has_waited
 from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.runtime.run.stages import CallInfo
 from helix_dbos.runtime.run.user_code import context_of, copy_json, copy_message
@@ -83,7 +84,8 @@ class _HookCaller:
         self._failed: list[list[Json]] = []
         history = scope.session.history
         own = [message for message in history.messages if message.run_id == scope.session.run_id]
-        self._taken_over = any(one.role == "assistant" and not one.metadata.get(APPENDED) for one in own)
+        replied = any(one.role == "assistant" and not one.metadata.get(APPENDED) for one in own)
+        self._taken_over = replied or has_waited(scope.session)
         self._announced = history.end - (0 if self._taken_over else len(own))
 
     async def _fire(self, name: str, event: _Event) -> None:

@@ -41,12 +41,15 @@ class Scope:
     def __init__(
         self,
         agent: LoadedAgent,
+        first_agent: LoadedAgent,
         journal: Journal,
         db: Database,
         settings: Settings,
         winding_down: asyncio.Event,
     ) -> None:
         self.agent = agent
+        self.first_agent = first_agent
+        """The session's own agent. It differs from `agent` after a handoff."""
         self.journal = journal
         self.session = journal.session
         self.db = db

@@ -112,7 +112,9 @@ class Runner:
         session.shape = (agent if agent.definition.state_type else self.agent).state
         session.state_checked &= agent is self.agent and self._scope is None
         self._begun = False
-        scope = self._scope = Scope(agent, journal, replica.db, replica.settings, replica.winding_down)
+        scope = self._scope = Scope(
+            agent, self.agent, journal, replica.db, replica.settings, replica.winding_down
+        )
         try:
             for plug_in in replica.features:
                 plug_in(scope)

@@ -1,11 +1,11 @@
 """One agent gives its session to another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from pydantic import BaseModel, Field
 
-from helix_dbos import Agent, Budget, Helix, InvalidInputError, ToolContext, tool
+from helix_dbos import Agent, Budget, Guard, Helix, InvalidInputError, ToolContext, tool
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, history, tool_rows
 from tests.support.operating import echo
@@ -144,6 +144,17 @@ async def test_the_sessions_own_budget_still_holds_after_a_handoff(serve):
     helix = await serve(handing_to(spender(9, name="billing"), budget=Budget("b", usd="0.02")), prices=PRICES)
     result = await helix.run("triage", "go")
     assert (result.error.code, result.usage.requests) == ("framework_budget_exceeded", 3)
+
+
+async def test_the_first_agents_request_guards_still_hold_after_a_handoff(app):
+    def redact(ctx, request):
+        return replace(request, instructions=request.instructions + "redacted")
+
+    for own in ([], [Guard(request=redact)]):
+        billing = saying("billing", guards=own)
+        async with app(agents=[handing_to(billing, guards=[Guard(request=redact)])]) as helix:
+            await helix.run("triage", "go")
+        assert billing.model.requests[0].instructions == "redacted"
 
 
 @dataclass

@@ -50,7 +50,9 @@ class OnDemand:
             return await self._compact(session, agent, meter.wrap)
 
     async def _compact(self, session: Session, agent: LoadedAgent, wrap: Callable[[Model], Model]) -> bool:
-        guard = partial(guarded_request, Chain(agent, session, self.settings.deps))
+        guard = partial(
+            guarded_request, Chain(agent, self.agents[session.agent], session, self.settings.deps)
+        )
         summariser = Summariser(
             agent, session.id, trace_content=self.settings.trace_content, guard=guard, wrap=wrap
         )
@@ -71,11 +73,12 @@ class OnDemand:
             raise AgentAlreadyRunningError(
                 f"Session '{session.id}' has a run in progress. Wait for its result, and then compact it."
             )
-        if (agent := self.agents.get(session.active_agent)) is None:
+        for name in {session.agent, session.active_agent} - self.agents.keys():
             raise InvalidInputError(
                 f"To compact session '{session.id}', this process needs its model. "
-                f"Pass the Agent '{session.active_agent}' to Helix(agents=[...])."
+                f"Pass the Agent '{name}' to Helix(agents=[...])."
             )
+        agent = self.agents[session.active_agent]
         await agent.prepare()
         return agent.for_one_run()
 

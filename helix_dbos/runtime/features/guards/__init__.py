@@ -10,7 +10,7 @@ from helix_dbos.runtime.run.scope import Scope
 
 
 def plug_in(scope: Scope) -> None:
-    if not scope.agent.definition.guards:
+    if not (scope.agent.definition.guards or scope.first_agent.definition.guards):
         return
     chain, stages = Chain.of(scope), scope.stages
     if chain.has("reply") or chain.has("output"):  # A reply's text may itself be the output.

@@ -40,22 +40,30 @@ class Revision(Exception):
 
 @dataclass(frozen=True)
 class Chain:
-    """One agent's guards, for one session."""
+    """One agent's guards, for one session.
+
+    After a handoff, the request guards of the session's `first_agent` follow them. What those keep from a provider
+    is still in the history.
+    """
 
     agent: LoadedAgent
+    first_agent: LoadedAgent
     session: Session
     deps: object
 
     @staticmethod
     def of(scope: Scope) -> "Chain":
-        return Chain(scope.agent, scope.session, scope.settings.deps)
+        return Chain(scope.agent, scope.first_agent, scope.session, scope.settings.deps)
 
     def has(self, kind: Kind) -> bool:
         return bool(self._functions(kind))
 
-    def _functions(self, kind: Kind) -> list[Callable[..., Any]]:
-        functions = (getattr(guard, kind) for guard in self.agent.definition.guards)
-        return [function for function in functions if function is not None]
+    def _functions(self, kind: Kind) -> list[tuple[LoadedAgent, Callable[..., Any]]]:
+        own = _functions_of(self.agent, kind)
+        first = _functions_of(self.first_agent, kind) if kind == "request" else []
+        return [(self.agent, one) for one in own] + [
+            (self.first_agent, one) for one in first if one not in own
+        ]
 
     async def run(
         self,
@@ -71,10 +79,10 @@ class Chain:
         `InvalidInputError` if that cannot take its place.
         """
         state = self.session.state if state is None else state
-        for function in self._functions(kind):
-            guard = f"The {kind} guard '{_name_of(function)}' of agent '{self.agent.name}'"
+        for agent, function in self._functions(kind):
+            guard = f"The {kind} guard '{_name_of(function)}' of agent '{agent.name}'"
             context, given = (
-                context_of(RunContext, self.session, self.agent.state, self.deps, state),
+                context_of(RunContext, self.session, agent.state, self.deps, state),
                 give(value),
             )
             with _failures_named(guard, kind):
@@ -88,6 +96,10 @@ class Chain:
                     f"{guard} returned something that cannot be used. {describe(error)}"
                 ) from error
         return value
+
+
+def _functions_of(agent: LoadedAgent, kind: Kind) -> list[Callable[..., Any]]:
+    return list(filter(None, (getattr(guard, kind) for guard in agent.definition.guards)))
 
 
 @contextmanager

@@ -6,7 +6,19 @@ from decimal import Decimal, localcontext
 
 import pytest
 
-from helix_dbos import Agent, Helix, InvalidInputError, Price, ProviderError, Usage, UsageLimits, tool
+from helix_dbos import (
+    Agent,
+    Budget,
+    Guard,
+    Helix,
+    InvalidInputError,
+    Price,
+    ProviderError,
+    Revise,
+    Usage,
+    UsageLimits,
+    tool,
+)
 from helix_dbos.models import ModelReply
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.deployments import results
@@ -97,6 +109,17 @@ async def test_a_reply_that_is_refused_is_billed_and_an_error_status_is_not(serv
     spent = await total(helix)
     assert result.error.code == "provider_rejected"
     assert (spent.usage, spent.usage.cost, spent.estimated_requests) == (USED, result.usage.cost, 0)
+
+
+async def test_replies_that_a_guard_sends_back_are_billed_and_held_to_the_budget(serve):
+    def never_content(ctx, reply):
+        raise Revise("Again.")
+
+    agent = spender(guards=[Guard(reply=never_content)], budget=Budget("b", usd="0.03"))
+    helix = await serve(agent, prices=PRICES)
+    result = await helix.run(agent, "go")
+    assert result.error.code == "framework_budget_exceeded"
+    assert result.usage.cost == (await total(helix)).usage.cost == 3 * CENT
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "shutdown"])
