@@ -20,7 +20,7 @@ from helix_dbos.models.resolve import resolve_model
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.tasks import in_thread, logged
 from helix_dbos.session.planners.completion import Completion, completion_for
-from helix_dbos.session.tokens import Budget
+from helix_dbos.session.tokens import TokenBudget
 from helix_dbos.tools import Tool, Toolset
 from helix_dbos.values import state
 from helix_dbos.values.shapes import Shape
@@ -129,10 +129,10 @@ class LoadedAgent:
         return model
 
     @property
-    def budget(self) -> Budget:
+    def token_budget(self) -> TokenBudget:
         """The sizes that compaction keeps to."""
         options = self.definition.compaction or Compaction()
-        return Budget.of(options, _smallest_window(self.models), _smallest_window(self.summarisers))
+        return TokenBudget.of(options, _smallest_window(self.models), _smallest_window(self.summarisers))
 
     @property
     def summariser_settings(self) -> Mapping[str, Any]:

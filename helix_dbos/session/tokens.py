@@ -22,7 +22,7 @@ _TOKENS_PER_MESSAGE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class TokenBudget:
     """A `Compaction` with every size filled in. `piece` is the most that a summariser reads and writes at once."""
 
     at: int
@@ -31,17 +31,17 @@ class Budget:
     piece: int
 
     @staticmethod
-    def of(options: Compaction, window: int | None, summariser_window: int | None) -> "Budget":
+    def of(options: Compaction, window: int | None, summariser_window: int | None) -> "TokenBudget":
         """A third of the window is left for the reply, and for what an estimate may miss."""
         at = options.at_tokens or (window or ASSUMED_WINDOW) * 2 // 3
-        return Budget(
+        return TokenBudget(
             at=at,
             keep=at // 4 if options.keep_tokens is None else options.keep_tokens,
             result=options.max_result_tokens or max(min(at // 8, _MOST_RESULT_TOKENS), 100),
             piece=summariser_window * 5 // 6 if summariser_window else at * 5 // 4,
         )
 
-    def within(self, tokens: float) -> "Budget":
+    def within(self, tokens: float) -> "TokenBudget":
         """This budget, for a model that has shown that it takes no more than `tokens`."""
         tokens = max(tokens, SMALLEST_WINDOW)
         at = min(self.at, int(tokens))

@@ -13,7 +13,7 @@ from helix_dbos.session.compacted import Compacted, by_reference, cleared, edit_
 from helix_dbos.session.contents import result_text, text_of
 from helix_dbos.session.tokens import (
     MAX_FILE_BYTES,
-    Budget,
+    TokenBudget,
     beginning,
     estimate,
     file_bytes,
@@ -78,11 +78,11 @@ class Size:
     per_file: float = 0.0
     """What each file seems to cost beyond its estimate. A document may have any number of pages."""
 
-    def room(self, budget: Budget) -> float:
+    def room(self, budget: TokenBudget) -> float:
         """What the history may take. It gets some even if the tools alone are over the budget."""
         return max(budget.at - self.overhead, budget.at / 4)
 
-    def exceeds(self, budget: Budget) -> bool:
+    def exceeds(self, budget: TokenBudget) -> bool:
         return self.tokens - self.overhead > self.room(budget)
 
 
@@ -107,7 +107,13 @@ class CompactionPlanner:
     """
 
     def __init__(
-        self, view: View, size: Size, budget: Budget, *, due: bool, texts: Mapping[str, bytes] | None = None
+        self,
+        view: View,
+        size: Size,
+        budget: TokenBudget,
+        *,
+        due: bool,
+        texts: Mapping[str, bytes] | None = None,
     ) -> None:
         self._texts = texts or {}
         self._view, self._tail, self._budget, self._scale = view, view.tail, budget, size.scale

@@ -10,7 +10,7 @@ from helix_dbos.history import TOKENS_PER_FILE, history_problem
 from helix_dbos.messages import HIDDEN, Message, StoredFile, Text, ToolCall, ToolResult
 from helix_dbos.session.compacted import NOT_COMPACTED
 from helix_dbos.session.planners.compaction import CompactionPlanner, View
-from helix_dbos.session.tokens import MAX_FILE_BYTES, Budget, tokens_in
+from helix_dbos.session.tokens import MAX_FILE_BYTES, TokenBudget, tokens_in
 from helix_dbos.session.window import Window
 
 
@@ -57,7 +57,7 @@ def compacted_for_a_request(view, budget, dice):
 def test_no_request_is_one_that_a_strict_provider_would_refuse(seed):
     dice = random.Random(seed)
     window = dice.choice([2000, 8000, 32_000])
-    budget = Budget.of(Compaction(keep_tokens=dice.choice([None, None, 0, 1200])), window, window)
+    budget = TokenBudget.of(Compaction(keep_tokens=dice.choice([None, None, 0, 1200])), window, window)
     whole = [user(dice)]
     history, compacted, bases = Window("s", whole), NOT_COMPACTED, set()
     for number in range(120):
@@ -88,7 +88,9 @@ def test_a_document_that_the_provider_counted_as_large_is_what_gets_summarised()
     paper = Message("user", (StoredFile(media_type="application/pdf", digest="d", size=10**6),))
     reply = Message("assistant", (Text("Read."),), {"usage": {"inputTokens": 90_000}})
     view = View(Window("s", [paper, reply, Message("user", (Text("Next."),))]), NOT_COMPACTED)
-    [piece] = CompactionPlanner(view, view.measure(0), Budget.of(Compaction(), None, None), due=True).pieces()
+    [piece] = CompactionPlanner(
+        view, view.measure(0), TokenBudget.of(Compaction(), None, None), due=True
+    ).pieces()
     assert (piece.compacted.base, piece.compacted.kept[0].files) == (1, [])
 
 
@@ -103,7 +105,7 @@ def test_a_large_attachment_leaves_room_for_a_steer():
         ]
     view, budget = (
         View(Window("s", messages), NOT_COMPACTED),
-        Budget.of(Compaction(at_tokens=12_000), None, None),
+        TokenBudget.of(Compaction(at_tokens=12_000), None, None),
     )
     assert CompactionPlanner(view, view.measure(0), budget, due=True).pieces()[-1].compacted.kept == (
         paper,

@@ -15,7 +15,7 @@ from helix_dbos.session.commits import commit_state
 from helix_dbos.session.compacted import NOT_COMPACTED, Compacted
 from helix_dbos.session.effects.compaction import Compact
 from helix_dbos.session.planners.compaction import Size
-from helix_dbos.session.tokens import MAX_FILE_BYTES, Budget, tokens_in
+from helix_dbos.session.tokens import MAX_FILE_BYTES, TokenBudget, tokens_in
 from helix_dbos.values.json import dumps
 
 _GROWTH_BEFORE_ANOTHER_TRY = 1.1
@@ -60,7 +60,7 @@ class _Compacting:
     async def _compact_if_near_the_limit(self) -> None:
         """The window has room to spare, so the request goes ahead even if no summary can be had."""
         scope, view = self._scope, await self._compactor.view()
-        size, budget = view.measure(self._overhead), scope.agent.budget
+        size, budget = view.measure(self._overhead), scope.agent.token_budget
         too_large = size.exceeds(budget) or view.file_bytes > MAX_FILE_BYTES
         if not too_large or size.tokens <= self._gave_up_at * _GROWTH_BEFORE_ANOTHER_TRY:
             return
@@ -75,14 +75,14 @@ class _Compacting:
             return False
         view = await self._compactor.view()
         size = view.measure(self._overhead)
-        if error := await self._compact(size, self._scope.agent.budget.within(size.tokens * 0.6)):
+        if error := await self._compact(size, self._scope.agent.token_budget.within(size.tokens * 0.6)):
             raise ProviderError(
                 f"The history is too long, and could not be summarised. {error} {failure}",
                 code="provider_context_exceeded",
             ) from error
         return self._scope.session.compacted is not view.compacted
 
-    async def _compact(self, size: Size, budget: Budget) -> HelixError | None:
+    async def _compact(self, size: Size, budget: TokenBudget) -> HelixError | None:
         """Returns why a summary failed, if one did. What that cost is counted all the same."""
         try:
             await self._compactor.compact(size, budget, due=True)

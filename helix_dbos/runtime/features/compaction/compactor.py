@@ -12,7 +12,7 @@ from helix_dbos.session.codec import message_body
 from helix_dbos.session.compacted import Compacted
 from helix_dbos.session.model import Session
 from helix_dbos.session.planners.compaction import CompactionPlanner, Piece, Size, View
-from helix_dbos.session.tokens import SMALLEST_WINDOW, Budget
+from helix_dbos.session.tokens import SMALLEST_WINDOW, TokenBudget
 from helix_dbos.store.database import Database
 from helix_dbos.store.files import read_texts
 from helix_dbos.store.loading import latest_compaction
@@ -56,7 +56,7 @@ class Compactor:
         self._view.catch_up()
         return self._view
 
-    async def compact(self, size: Size, budget: Budget, *, due: bool) -> None:
+    async def compact(self, size: Size, budget: TokenBudget, *, due: bool) -> None:
         """Clear old results if that is enough for a request that is `due`, and otherwise summarise."""
         while True:
             planner = await self._planner(size, budget, due=due)
@@ -76,7 +76,7 @@ class Compactor:
                 # The window is smaller than was thought, and may be the agent's own.
                 budget = budget.within(min(budget.piece, piece.replaces * size.scale) / 2)
 
-    async def _planner(self, size: Size, budget: Budget, *, due: bool) -> CompactionPlanner:
+    async def _planner(self, size: Size, budget: TokenBudget, *, due: bool) -> CompactionPlanner:
         view = await self.view()
         read = partial(read_texts, self._db, self._session.id, [*view.compacted.kept, *view.tail])
         return CompactionPlanner(view, size, budget, due=due, texts=await through_outages(read))

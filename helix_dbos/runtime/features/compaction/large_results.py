@@ -19,7 +19,7 @@ def plug_in(scope: Scope) -> None:
     sizes: list[int] = []
 
     async def shape_result(info: CallInfo, outcome: Outcome) -> Outcome:
-        outcome = _by_reference(outcome, scope.agent.budget.result)
+        outcome = _by_reference(outcome, scope.agent.token_budget.result)
         if whole := large_result_of(outcome.message):
             sizes.append(whole.size)
         return outcome

@@ -59,7 +59,7 @@ class OnDemand:
         compactor = Compactor(self.db, session, summariser, partial(self._commit, session))
         view = await compactor.view()
         size = view.measure(0)
-        budget = replace(agent.budget, keep=min(agent.budget.keep, int(size.tokens / 4)))
+        budget = replace(agent.token_budget, keep=min(agent.token_budget.keep, int(size.tokens / 4)))
         try:
             await compactor.compact(size, budget, due=False)
         except SummaryFailure as failure:

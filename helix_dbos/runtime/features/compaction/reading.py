@@ -69,7 +69,7 @@ class ReadResultExecutor(ToolExecutor[ReadResultTool]):
 
 
 async def _read(call: OpenCall, handle: str, offset: int, pattern: str | None) -> Outcome:
-    db, session, tokens = call.scope.db, call.scope.session, call.scope.agent.budget.result
+    db, session, tokens = call.scope.db, call.scope.session, call.scope.agent.token_budget.result
     message = (
         await through_outages(partial(find_result, db, session, handle)) if handle.isprintable() else None
     )
