@@ -48,15 +48,16 @@ class Usage:
     """Model requests, their tokens, and their `cost` in dollars, which is `None` if any token's price is unknown.
 
     `input_tokens` include those read from a provider's cache (`cached_tokens`) and those written to it.
-    `output_tokens` include `reasoning_tokens`. Two usages are equal if their counts are.
+    `output_tokens` include `reasoning_tokens`. Only the first four fields count for `==`.
     """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
+    # Release 0.1 had only the four counts above, and its programs compare usages.
+    cache_write_tokens: int = field(default=0, compare=False)
+    reasoning_tokens: int = field(default=0, compare=False)
     cost: Decimal | None = field(default=None, compare=False)
 
     @property

@@ -129,7 +129,8 @@ async def test_ending_that_we_do_not_know_is_retryable_and_its_usage_is_counted(
 async def test_malformed_call_with_no_content_is_counted(server, model):
     usage = {"promptTokenCount": 30, "thoughtsTokenCount": 7}
     server.answer(sse({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}], "usageMetadata": usage}))
-    assert await usage_before_failure(model) == [Usage(1, 30, 7)]
+    [usage] = await usage_before_failure(model)
+    assert (usage, usage.reasoning_tokens) == (Usage(1, 30, 7), 7)
 
 
 async def test_cut_stream_counts_as_a_request_and_an_error_status_does_not(server, model):

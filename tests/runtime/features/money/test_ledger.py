@@ -45,7 +45,7 @@ async def test_cache_reads_and_writes_have_their_own_prices(serve):
     helix = await serve(Agent("agent", model=ScriptedModel([Reply("hi", usage=used)])), prices=prices)
     await helix.run("agent", "go", session_id="s")
     for usage in ((await helix.session("s")).usage, (await total(helix)).usage):
-        assert (usage, usage.cost) == (used, Decimal("0.0001235"))
+        assert usage.to_json() == used.to_json() | {"cost": "0.0001235"}
 
 
 async def test_a_sum_with_a_model_that_has_no_price_has_no_cost(serve):
