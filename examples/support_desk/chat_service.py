@@ -1,4 +1,4 @@
-"""A stand-in for Slack, which keeps threads in memory. Nothing here knows about helix-dbos.
+"""A stand-in for Slack, which keeps each shop's threads in memory. Nothing here knows about helix-dbos.
 
 What people do reaches the desk's webhook twice, and again until it is acknowledged.
 What the desk posts appears once for each idempotency key.
@@ -18,14 +18,19 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-threads: defaultdict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+threads: defaultdict[tuple[str, str], dict[str, dict[str, Any]]] = defaultdict(dict)
 undelivered: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+
+
+def thread_of(request: Request) -> dict[str, dict[str, Any]]:
+    return threads[request.path_params["shop"], request.path_params["thread"]]
 
 
 async def act(request: Request) -> Response:
     """A person writes in a thread, or presses a button."""
-    event = await request.json() | {"id": str(uuid4()), "thread": request.path_params["thread"]}
-    threads[event["thread"]][event["id"]] = event
+    thread, event = thread_of(request), await request.json() | request.path_params | {"id": str(uuid4())}
+    thread[event["id"]] = event
+    event["opened_by"] = next(iter(thread.values()))["author"]
     undelivered.put_nowait(event)
     undelivered.put_nowait(event)
     return Response()
@@ -34,13 +39,13 @@ async def act(request: Request) -> Response:
 async def post(request: Request) -> Response:
     """The desk writes in a thread."""
     new = await request.json() | {"author": "desk", "attempts": 0}
-    kept = threads[request.path_params["thread"]].setdefault(request.headers["idempotency-key"], new)
+    kept = thread_of(request).setdefault(request.headers["idempotency-key"], new)
     kept["attempts"] += 1
     return Response()
 
 
 async def read(request: Request) -> Response:
-    return JSONResponse(list(threads[request.path_params["thread"]].values()))
+    return JSONResponse(list(thread_of(request).values()))
 
 
 async def acknowledged(client: httpx.AsyncClient, event: dict[str, Any]) -> bool:
@@ -67,9 +72,9 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
 
 app = Starlette(
     routes=[
-        Route("/threads/{thread}", read),
-        Route("/threads/{thread}/events", act, methods=["POST"]),
-        Route("/threads/{thread}/posts", post, methods=["POST"]),
+        Route("/{shop}/threads/{thread}", read),
+        Route("/{shop}/threads/{thread}/events", act, methods=["POST"]),
+        Route("/{shop}/threads/{thread}/posts", post, methods=["POST"]),
     ],
     lifespan=lifespan,
 )

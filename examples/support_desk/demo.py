@@ -1,8 +1,9 @@
-"""A customer, a manager and a colleague write in a thread. The desk is killed on the way, and misses nothing.
+"""One desk serves two shops. It is killed on the way, misses nothing, and knows what each shop has spent.
 
 Run it with `python examples/support_desk/demo.py`. It brings its own Postgres, and removes it afterwards.
 """
 
+import asyncio
 import os
 import secrets
 import socket
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from helix_dbos import migrate
+from helix_dbos import Helix, migrate
 from helix_dbos.testing.postgres import ThrowawayPostgres
 
 PATIENCE_SECONDS = 60
@@ -37,19 +38,22 @@ def serving(app: str, listener: socket.socket, environment: dict[str, str]) -> I
 class Thread:
     """One thread of the chat service, as the people in it see it."""
 
-    def __init__(self, chat: httpx.Client) -> None:
+    def __init__(self, chat: httpx.Client, shop: str) -> None:
         self.chat = chat
+        self.path = f"/{shop}/threads/t1"
         self.seen = 0
 
-    def write(self, author: str, text: str, **more: str) -> None:
-        self.chat.post("/threads/t1/events", json={"author": author, "text": text, **more}).raise_for_status()
+    def write(self, author: str, text: str, **more: object) -> None:
+        self.chat.post(
+            f"{self.path}/events", json={"author": author, "text": text, **more}
+        ).raise_for_status()
 
     def wait_for_desk(self, words: str = "") -> dict[str, str]:
         """Print the thread as it grows, up to a post of the desk's. A real model may use any words."""
         words = "" if os.getenv("HELIX_MODEL") else words
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            posts: list[dict[str, str]] = self.chat.get("/threads/t1").json()
+            posts: list[dict[str, str]] = self.chat.get(self.path).json()
             for post in posts[self.seen :]:
                 self.seen += 1
                 print(f"   {post['author']}: {post['text']}", flush=True)
@@ -59,19 +63,22 @@ class Thread:
         sys.exit("The desk did not answer.")
 
 
-def converse(thread: Thread, desk: socket.socket, environment: dict[str, str]) -> None:
+def converse(chat: httpx.Client, desk: socket.socket, environment: dict[str, str]) -> None:
+    thread = Thread(chat, "acme")
     with serving("desk_app:app", desk, environment):
-        print("1. Three quick messages. The chat service delivers every event twice.")
+        print("1. Three quick messages to acme. The chat service delivers every event twice.")
         for text in ("Hello?", "My teapot came broken.", "It is the blue one."):
             thread.write("ada", text)
         thread.wait_for_desk("blue one")
-        print("2. A refund needs a manager.")
-        thread.write("ada", "Please refund order 7.")
+        print("2. The desk hands a refund to billing, which needs a manager. No model sees the card.")
+        thread.write("ada", "Please refund order 7 to 4111 1111 1111 1111.")
         while "button" not in (question := thread.wait_for_desk()):
             pass
     print("3. The desk is killed. The customer and the manager write while it is down.")
     thread.write("ada", "Thanks!")
-    thread.write("mia", "(presses Approve)", kind="approve", button=question["button"])
+    thread.write(
+        "mia", "(approves only $25)", kind="approve", button=question["button"], edits={"dollars": 25}
+    )
     with serving("desk_app:app", desk, environment):
         thread.wait_for_desk("refunded")
         print("4. A colleague answers in the thread, and the desk keeps quiet.")
@@ -81,6 +88,20 @@ def converse(thread: Thread, desk: socket.socket, environment: dict[str, str]) -
         print("5. Nobody writes, and the desk's timer wakes it.")
         if "all well" not in promise["text"]:
             thread.wait_for_desk()
+        print("6. Another customer, with the same user id, writes to globex until its budget runs out.")
+        thread = Thread(chat, "globex")
+        for text in ("Do you sell kettles?", "In red?", "And in green?"):
+            thread.write("ada", text)
+            thread.wait_for_desk()
+
+
+async def print_spend(url: str) -> None:
+    print("7. What each tenant spent.")
+    async with Helix(url, worker=False) as helix:
+        for row in await helix.spend(group_by=["tenant_id", "model"]):
+            print(
+                f"   {row.tenant_id}: ${row.known_cost:.4f} for {row.usage.requests} requests to {row.model}"
+            )
 
 
 def main() -> None:
@@ -99,7 +120,8 @@ def main() -> None:
         }
         client = httpx.Client(base_url=environment["CHAT_URL"], timeout=PATIENCE_SECONDS, trust_env=False)
         with serving("chat_service:app", chat, environment), client:
-            converse(Thread(client), desk, environment)
+            converse(client, desk, environment)
+        asyncio.run(print_spend(postgres.url))
 
 
 if __name__ == "__main__":

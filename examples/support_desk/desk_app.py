@@ -1,4 +1,4 @@
-"""The desk's webhook. A thread is a session, and an event's id is its idempotency key."""
+"""The desk's webhook. A shop is a tenant, a thread is a session, and an event's id is its idempotency key."""
 
 import os
 import secrets
@@ -7,47 +7,63 @@ from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 import httpx
-from desk_agent import desk
+from desk_agent import desk, post
+from desk_tenants import PRICES, TENANTS
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from helix_dbos import Helix, NotFoundError
+from helix_dbos import Helix, InvalidInputError, NotFoundError
 
-MANAGERS = {"mia"}
-STAFF = {"bo", *MANAGERS}
 FAILOVER_SECONDS = 1  # The default is 8. This keeps the demo short.
 
 chat = httpx.AsyncClient(base_url=os.environ["CHAT_URL"], trust_env=False)
-helix = Helix(os.environ["HELIX_DATABASE_URL"], agents=[desk], deps=chat, failover_after=FAILOVER_SECONDS)
+helix = Helix(
+    os.environ["HELIX_DATABASE_URL"], agents=[desk], deps=chat, prices=PRICES, failover_after=FAILOVER_SECONDS
+)
 
 
 class Event(BaseModel):
     id: str
+    shop: str
     thread: str
+    opened_by: str
     author: str
     kind: Literal["message", "approve", "deny"] = "message"
     text: str = ""
     button: str = ""
+    edits: dict[str, object] | None = None
 
 
 async def handle(event: Event) -> None:
     """Each verb is durable when it returns, and harmless to repeat."""
-    thread, author = event.thread, event.author
+    tenant, author = TENANTS[event.shop], event.author
+    session_id = f"{event.shop}:{event.thread}"  # Session ids are shared by all tenants. User ids are not.
     match event.kind:
-        case "message" if author in STAFF:
+        case "message" if author in tenant.staff:
             with suppress(NotFoundError):  # Staff among themselves, in a thread that no customer began.
                 await helix.append(
-                    thread, event.text, role="assistant", author=author, idempotency_key=event.id
+                    session_id, event.text, role="assistant", author=author, idempotency_key=event.id
                 )
         case "message":
-            await helix.send(desk, event.text, session_id=thread, author=author, idempotency_key=event.id)
-        case "approve" if author in MANAGERS:
-            await helix.approve(thread, event.button, by=author)
-        case "deny" if author in MANAGERS:
-            await helix.deny(thread, event.button, by=author)
+            await helix.send(
+                desk,
+                event.text,
+                session_id=session_id,
+                tenant_id=event.shop,
+                user_id=event.opened_by,  # A session has one owner, whoever else writes in it.
+                author=author,
+                idempotency_key=event.id,
+            )
+        case "approve" if author in tenant.managers:
+            try:
+                await helix.approve(session_id, event.button, by=author, arguments=event.edits)
+            except InvalidInputError as error:  # The call still waits, so the manager can try again.
+                await post(chat, session_id, f"{event.id}:error", text=f"I cannot make that change. {error}")
+        case "deny" if author in tenant.managers:
+            await helix.deny(session_id, event.button, by=author)
 
 
 async def webhook(request: Request) -> Response:
