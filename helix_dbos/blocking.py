@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
@@ -22,6 +22,7 @@ from helix_dbos.paging import Page
 from helix_dbos.results import Output, Run, RunResult, State
 from helix_dbos.runtime.cluster.health import HEALTH_SECONDS, Health
 from helix_dbos.runtime.wiring import Runtime
+from helix_dbos.values.json import JsonObject
 
 __all__ = ["BlockingHelix", "BlockingRun", "BlockingSent"]
 
@@ -130,6 +131,15 @@ def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
     finally:
         with suppress(RuntimeError):  # The loop has closed.
             future.cancel()
+
+
+def _each(loop: asyncio.AbstractEventLoop, items: AsyncIterator[T]) -> Iterator[T]:
+    async def take() -> T | None:
+        return await anext(items, None)
+
+    # If the reader leaves early, the loop closes the async generator as it is collected.
+    while (item := _wait(loop, take())) is not None:
+        yield item
 
 
 def _verb(
@@ -289,6 +299,7 @@ class BlockingHelix:
     fork = _verb(Helix.fork)
     compact = _verb(Helix.compact)
     delete = _verb(Helix.delete)
+    erase = _verb(Helix.erase)
     result = _verb(Helix.result)
     snapshot = _verb(Helix.snapshot)
     session = _verb(Helix.session)
@@ -316,13 +327,18 @@ class BlockingHelix:
         """See `Helix.stream`."""
         loop = self._runtime().loop
         chunks = self._helix.stream(session_id, from_sequence=from_sequence, run_id=run_id, follow=follow)
+        yield from _each(loop, chunks)
 
-        async def take() -> Chunk | None:
-            return await anext(chunks, None)
+    def export(
+        self, *, session_id: str | None = None, user_id: str | None = None, tenant_id: str | None = None
+    ) -> Iterator[JsonObject]:
+        """See `Helix.export`."""
 
-        # If the reader leaves early, the loop closes the async generator as it is collected.
-        while (chunk := _wait(loop, take())) is not None:
-            yield chunk
+        async def begin() -> AsyncIterator[JsonObject]:
+            return self._helix.export(session_id=session_id, user_id=user_id, tenant_id=tenant_id)
+
+        loop = self._runtime().loop
+        return _each(loop, _wait(loop, begin()))
 
     def health(self) -> Health:
         """Whether this process can take and run work now. It never raises, so it suits a readiness probe."""

@@ -43,6 +43,7 @@ from helix_dbos.runtime.wiring import Runtime, open_runtime
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Stop
+from helix_dbos.session.subject import Subject
 from helix_dbos.store.location import DatabaseUrl, conninfo_of
 from helix_dbos.store.login import Credentials, Login
 from helix_dbos.values.json import JsonObject
@@ -439,6 +440,24 @@ class Helix:
     async def delete(self, session_id: str) -> None:
         """Abort a session if it is running, and remove it with its children and their DBOS rows."""
         await self._service.sessions.delete(session_id)
+
+    def export(
+        self, *, session_id: str | None = None, user_id: str | None = None, tenant_id: str | None = None
+    ) -> AsyncIterator[JsonObject]:
+        """Yield all that is stored about a session, a user or a tenant: one JSON document for each session tree.
+
+        A `user_id` is that of `tenant_id`'s user or, without one, of a user who has no tenant.
+        """
+        return self._service.exports.documents(Subject.of(session_id, user_id, tenant_id))
+
+    async def erase(
+        self, *, session_id: str | None = None, user_id: str | None = None, tenant_id: str | None = None
+    ) -> int:
+        """Remove all that `export` would yield, aborting its runs, and return how many root sessions that was.
+
+        The ledger keeps its rows without the subject's id. It is safe to repeat: after an error, call it again.
+        """
+        return await self._service.erasure.erase(Subject.of(session_id, user_id, tenant_id))
 
     async def result(
         self, session_id: str, *, run_id: str | None = None, timeout: float | None = None

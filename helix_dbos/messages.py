@@ -49,6 +49,8 @@ FILES_LEFT_OUT = "helixFilesLeftOut"
 """Metadata: the model gave this reply only once the files of the messages with these ids were left out."""
 REVISIONS = "helixRevisions"
 """Metadata: how many replies a guard sent back before it passed this one."""
+SIGNAL = "helixSignal"
+"""Metadata: this tool message has the payload of a signal that came before its call. A digest of the signal's key."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 

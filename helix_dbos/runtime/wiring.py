@@ -56,6 +56,8 @@ from helix_dbos.runtime.service import Service
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.erasure import Erasure
+from helix_dbos.runtime.service.exports import Exports
 from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
@@ -294,4 +296,6 @@ def _service(
         files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
         spending=Spending(db),
+        exports=Exports(db),
+        erasure=Erasure(db, stops, workflows, recent),
     )

@@ -20,6 +20,8 @@ SESSION_FORMAT = 2
 """The newest format of a session that this release can run."""
 ROW_FORMAT = 1
 """The newest layout of any other row's JSON that this release can read."""
+EXPORT_FORMAT = 1
+"""The layout of the documents that `export` yields. New keys do not raise it."""
 
 _USAGE_KEYS = ("requests", "inputTokens", "outputTokens", "cachedTokens")
 _PROGRESS_KEYS = ("step", "turnSteps", "forced", "usage", "unfinished", "cursors")

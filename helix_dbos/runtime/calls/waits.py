@@ -1,8 +1,10 @@
 """A call whose tool has returned `WaitFor`: it has run, and only its result is still to come."""
 
+import hashlib
 from dataclasses import replace
 from functools import partial
 
+from helix_dbos.messages import SIGNAL
 from helix_dbos.runtime.calls.executor import Finished, Result, Stored, Waiting
 from helix_dbos.runtime.calls.open_call import OpenCall
 from helix_dbos.runtime.tasks import through_outages
@@ -27,5 +29,7 @@ async def go_on_waiting(call: OpenCall, wait: Wait) -> Result:
     ):
         return Finished(settled)
     if came := await through_outages(partial(signals.find, call.scope.db, [wait.key])):
-        return Finished(outcomes.succeeded(call.call, came[wait.key].value))
+        # The call is never pending, so only this tells an export or an erasure whose signal it was.
+        taken = {SIGNAL: hashlib.sha256(wait.key.encode()).hexdigest()[:32]}
+        return Finished(outcomes.succeeded(call.call, came[wait.key].value, metadata=taken))
     return Waiting([replace(call.ask("signal", wait.timeout), call_id=wait.question_id, signal_key=wait.key)])

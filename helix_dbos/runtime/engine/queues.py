@@ -11,11 +11,17 @@ from helix_dbos.limits import QueueLimits
 from helix_dbos.runtime.engine import host
 from helix_dbos.runtime.engine.functions import run_workflow
 from helix_dbos.runtime.engine.workflows import Workflows
+from helix_dbos.session.ids import digest
 from helix_dbos.store.dispatch import Due
 
 _CLAIM_SECONDS = 2
 """A workflow claims its run as it begins, so one that is older than this and has not is dead."""
 _REST_SECONDS = 5
+
+
+def _partition(due: Due) -> str:
+    """A digest, because a workflow's row may outlive its session, and erasing a user could then not find it."""
+    return f"lane:{digest(due.lane)}"
 
 
 class Queues:
@@ -67,7 +73,7 @@ class Queues:
                 )
                 # A run that was taken over has had its turn, and goes ahead of its lane's that have not.
                 options = SetEnqueueOptions(
-                    priority=2 if lease.epoch == 1 else 1, queue_partition_key=f"user:{due.lane or ''}"
+                    priority=2 if lease.epoch == 1 else 1, queue_partition_key=_partition(due)
                 )
                 with SetWorkflowID(self._workflows.id_of(lease.run_id, lease.epoch)), options:
                     DBOS.enqueue_workflow(self._name(due.agent), run_workflow, *arguments)

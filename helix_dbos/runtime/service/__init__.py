@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.entries import Entries
+from helix_dbos.runtime.service.erasure import Erasure
+from helix_dbos.runtime.service.exports import Exports
 from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
@@ -30,3 +32,5 @@ class Service:
     files: StoredFiles
     schedules: Schedules
     spending: Spending
+    exports: Exports
+    erasure: Erasure
