@@ -194,6 +194,7 @@ BEGIN
             WHEN 'attributes' THEN s := agent_effect_attributes_v1(s, given);
             WHEN 'ask' THEN s := agent_effect_ask_v1(s, given);
             WHEN 'answer' THEN s := agent_effect_answer_v1(s, given);
+            WHEN 'format2' THEN PERFORM agent_require_format_2_v1(s.key);
             WHEN 'close' THEN s := agent_effect_close_v1(s, given);
             WHEN 'rebase' THEN s := agent_effect_rebase_v1(s, given);
             WHEN 'rewind' THEN s := agent_effect_rewind_v1(s, given);
