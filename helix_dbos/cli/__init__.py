@@ -11,8 +11,11 @@ from helix_dbos.cli.dev_db import dev_db
 from helix_dbos.cli.exits import Exit, exit_for
 from helix_dbos.cli.migrate import migrate
 from helix_dbos.cli.operate import prune, sessions, show, stop
+from helix_dbos.cli.privacy import erase, export
+from helix_dbos.cli.retry import retry
 from helix_dbos.cli.run import run
 from helix_dbos.cli.send import send
+from helix_dbos.cli.spend import spend
 from helix_dbos.errors import HelixError
 
 __all__ = ["main"]
@@ -34,7 +37,23 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[dev, dev_db, migrate, prune, results, run, schedules, send, sessions, show, stop],
+    commands=[
+        dev,
+        dev_db,
+        erase,
+        export,
+        migrate,
+        prune,
+        results,
+        retry,
+        run,
+        schedules,
+        send,
+        sessions,
+        show,
+        spend,
+        stop,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="helix-dbos")

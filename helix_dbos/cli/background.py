@@ -12,10 +12,11 @@ from helix_dbos.errors import NotFoundError
 
 @click.command()
 @click.option("--remove", "name", metavar="NAME", help="Remove this schedule, and list nothing.")
+@click.option("--tenant", "tenant_id", metavar="ID", help="List only this tenant's.")
 @page_options
 @json_option
 @database_options
-def schedules(name: str | None, as_json: bool, url: str | None, schema: str, **paging: Any) -> None:
+def schedules(name: str | None, as_json: bool, url: str | None, schema: str, **query: Any) -> None:
     """List the cron schedules, with each one's next and last tick.
 
     \b
@@ -25,8 +26,10 @@ def schedules(name: str | None, as_json: bool, url: str | None, schema: str, **p
     """
     from helix_dbos.server.inspector.records import record
 
+    if name is not None and query["tenant_id"] is not None:
+        raise click.UsageError("--tenant filters the list, and does not go with --remove.")
     if name is None:
-        page = record(with_helix(url, schema, lambda helix: helix.schedules(**paging)))
+        page = record(with_helix(url, schema, lambda helix: helix.schedules(**query)))
         (terminal.print_json if as_json else listings.print_schedules)(page)
     elif not with_helix(url, schema, lambda helix: helix.unschedule(name)):
         raise NotFoundError(f"There is no schedule '{name}'.")
@@ -39,6 +42,7 @@ def schedules(name: str | None, as_json: bool, url: str | None, schema: str, **p
 @click.command()
 @click.option("--parked", is_flag=True, help="Only those that are no longer tried.")
 @click.option("--session", "session_id", metavar="ID", help="Only this session's.")
+@click.option("--tenant", "tenant_id", metavar="ID", help="List only this tenant's.")
 @click.option("--redeliver", is_flag=True, help="Try the parked ones again, and list nothing.")
 @page_options
 @json_option
@@ -55,6 +59,8 @@ def results(
     """
     from helix_dbos.server.inspector.records import record
 
+    if redeliver and query["tenant_id"] is not None:
+        raise click.UsageError("--tenant filters the list, and does not go with --redeliver.")
     if not redeliver:
         page = record(
             with_helix(url, schema, lambda helix: helix.owed_results(session_id=session_id, **query))

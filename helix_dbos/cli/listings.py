@@ -8,7 +8,8 @@ from helix_dbos.cli.terminal import compact, say
 from helix_dbos.messages import APPROVAL, AUTHOR, HIDDEN
 from helix_dbos.values.json import JsonObject
 
-_HEADINGS = ("SESSION", "AGENT", "STATUS", "USER", "MESSAGES", "TOKENS", "UPDATED")
+_HEADINGS = ("SESSION", "AGENT", "STATUS", "TENANT", "USER", "MESSAGES", "TOKENS", "COST", "UPDATED")
+_ONLY_IF_USED = ("TENANT", "COST")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "tool"}
 
 
@@ -18,7 +19,12 @@ def count(number: int, noun: str) -> str:
 
 def usage_text(usage: JsonObject) -> str:
     tokens = f"{usage['inputTokens']:,} tokens in and {usage['outputTokens']:,} out"
-    return f"{count(usage['requests'], 'model request')}, {tokens}"
+    cost = f", {dollars}" if (dollars := _cost_text(usage)) else ""
+    return f"{count(usage['requests'], 'model request')}, {tokens}{cost}"
+
+
+def _cost_text(usage: JsonObject) -> str | None:
+    return None if usage.get("cost") is None else f"${usage['cost']}"
 
 
 def print_sessions(page: JsonObject) -> None:
@@ -39,11 +45,22 @@ def _print_page(
     page: JsonObject, headings: Sequence[str], row: Callable[[JsonObject], list[str]], *, if_empty: str
 ) -> None:
     if page["items"]:
-        terminal.table(headings, [row(item) for item in page["items"]])
+        _table(headings, [row(item) for item in page["items"]])
     else:
         terminal.note(if_empty)
     if page["nextCursor"] is not None:
         terminal.note(f"There are more. Add: --cursor {page['nextCursor']}")
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    shown = [
+        column
+        for column, heading in enumerate(headings)
+        if heading not in _ONLY_IF_USED or any(row[column] != "-" for row in rows)
+    ]
+    terminal.table(
+        [headings[column] for column in shown], [[row[column] for column in shown] for row in rows]
+    )
 
 
 def _schedule_row(schedule: JsonObject) -> list[str]:
@@ -60,8 +77,16 @@ def _owed_row(owed: JsonObject) -> list[str]:
 
 def _session_row(session: JsonObject) -> list[str]:
     tokens = session["usage"]["inputTokens"] + session["usage"]["outputTokens"]
-    names = [session["sessionId"], session["agent"], session["status"], session["userId"] or "-"]
-    return [*names, str(session["messageCount"]), f"{tokens:,}", _local(session["updatedAt"])]
+    names = [session["sessionId"], _agent_text(session), session["status"]]
+    owners = [session["tenantId"] or "-", session["userId"] or "-"]
+    sizes = [str(session["messageCount"]), f"{tokens:,}", _cost_text(session["usage"]) or "-"]
+    return [*names, *owners, *sizes, _local(session["updatedAt"])]
+
+
+def _agent_text(session: JsonObject) -> str:
+    """The session's own agent and, after a handoff, the one that has it now."""
+    own, active = session["agent"], session["activeAgent"]
+    return str(own) if active == own else f"{own}>{active}"
 
 
 def _local(moment: str) -> str:
@@ -74,7 +99,9 @@ def print_session(reading: JsonObject, *, limit: int | None) -> None:
     facts = {
         "Session": session["sessionId"],
         "Agent": session["agent"],
+        "Now with": session["activeAgent"] != session["agent"] and session["activeAgent"],
         "Status": reading["status"],
+        "Tenant": session["tenantId"],
         "User": session["userId"],
         "Parent": session["parentSessionId"],
         "Usage": usage_text(session["usage"]),
@@ -93,7 +120,7 @@ def print_session(reading: JsonObject, *, limit: int | None) -> None:
     if reading["children"]:
         say()
         say("Children")
-        terminal.table(_HEADINGS, [_session_row(child) for child in reading["children"]])
+        _table(_HEADINGS, [_session_row(child) for child in reading["children"]])
 
 
 def _print_entry(entry: JsonObject, limit: int | None) -> None:

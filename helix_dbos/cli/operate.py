@@ -24,6 +24,7 @@ _STOPPABLE = (*RUNNING, "paused")
 @click.command()
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only sessions with this status.")
 @click.option("--agent", metavar="NAME", help="Only this agent's sessions.")
+@click.option("--tenant", "tenant_id", metavar="ID", help="Only this tenant's sessions.")
 @click.option("--user", "user_id", metavar="ID", help="Only this user's sessions.")
 @click.option("--metadata", type=json_object, metavar="JSON", help="Only those whose metadata contains this.")
 @page_options

@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 
@@ -30,11 +30,13 @@ from helix_dbos.cli.options import (
 from helix_dbos.cli.transcript import Transcript
 from helix_dbos.errors import InvalidInputError, StreamTruncatedError
 from helix_dbos.limits import Usage
-from helix_dbos.results import RUNNING, RunResult
+from helix_dbos.results import RUNNING, RunResult, SessionInfo
 from helix_dbos.values.json import JsonObject
 
 if TYPE_CHECKING:
     from helix_dbos.helix import EntryOptions, Helix
+
+_Enter: TypeAlias = Callable[[], Coroutine[Any, Any, str]]
 
 
 @click.command()
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 @click.argument("prompt", required=False)
 @click.option("--session", "session_id", metavar="ID", help="Go on with this session, or create it.")
 @model_option
+@click.option("--tenant", "tenant_id", metavar="ID", help="The tenant whom the session belongs to.")
 @click.option("--user", "user_id", metavar="ID", help="The user whom the session belongs to.")
 @click.option("--context", type=json_object, metavar="JSON", help="Trusted JSON for the tools.")
 @json_option
@@ -51,6 +54,7 @@ def run(
     prompt: str | None,
     session_id: str | None,
     model: str | None,
+    tenant_id: str | None,
     user_id: str | None,
     context: JsonObject | None,
     as_json: bool,
@@ -82,26 +86,31 @@ def run(
 
         url = url_or_development(url, schema, create=True)
         helix = Helix(url, agents=[agent], schema=schema, retention=None)  # Expiry is the app's to decide.
-        options: EntryOptions = {"user_id": user_id, "context": context}
+        options: EntryOptions = {"tenant_id": tenant_id, "user_id": user_id, "context": context}
         enter = partial(_enter, helix, agent, prompt, session_id, options)
-        result = asyncio.run(_turn(helix, enter, quiet=as_json))
-    _conclude(result, as_json=as_json)
+        result, session = asyncio.run(_turn_and_session(helix, enter, quiet=as_json))
+    _conclude(result, session, as_json=as_json)
     raise SystemExit(EXIT_FOR_STATUS[result.status])
 
 
-async def _turn(helix: Helix, enter: Callable[[], Coroutine[Any, Any, str]], *, quiet: bool) -> RunResult:
+async def _turn_and_session(helix: Helix, enter: _Enter, *, quiet: bool) -> tuple[RunResult, SessionInfo]:
     async with helix:
-        entering, follower = asyncio.create_task(enter()), None
-        try:
-            follower = _Follower(helix, await asyncio.shield(entering), quiet=quiet)
-            return await follower.until_settled()
-        except asyncio.CancelledError:  # The first Ctrl-C. A second one ends the process.
-            if task := asyncio.current_task():
-                task.uncancel()
-            # An entry that is under way still commits, so its run has to be stopped too.
-            session_id = await entering
-            await helix.interrupt(session_id)
-            return await (follower or _Follower(helix, session_id, quiet=quiet)).until_settled()
+        result = await _turn(helix, enter, quiet=quiet)
+        return result, await helix.session(result.session_id)
+
+
+async def _turn(helix: Helix, enter: _Enter, *, quiet: bool) -> RunResult:
+    entering, follower = asyncio.create_task(enter()), None
+    try:
+        follower = _Follower(helix, await asyncio.shield(entering), quiet=quiet)
+        return await follower.until_settled()
+    except asyncio.CancelledError:  # The first Ctrl-C. A second one ends the process.
+        if task := asyncio.current_task():
+            task.uncancel()
+        # An entry that is under way still commits, so its run has to be stopped too.
+        session_id = await entering
+        await helix.interrupt(session_id)
+        return await (follower or _Follower(helix, session_id, quiet=quiet)).until_settled()
 
 
 async def _enter(
@@ -113,6 +122,8 @@ async def _enter(
     session = await helix.session(session_id)
     if session.agent != agent.name:
         raise InvalidInputError(f"Session '{session_id}' belongs to agent '{session.agent}'.")
+    if options["tenant_id"] not in (None, session.tenant_id):
+        raise InvalidInputError(f"Session '{session_id}' belongs to another tenant, or to none.")
     if session.status == "failed":
         await helix.retry(session_id, **options)
     elif session.status not in RUNNING and not (await helix.pending(session_id=session_id, limit=1)).items:
@@ -152,19 +163,23 @@ class _Follower:
         self._transcript.settle()
 
 
-def _conclude(result: RunResult, *, as_json: bool) -> None:
+def _conclude(result: RunResult, session: SessionInfo, *, as_json: bool) -> None:
     if as_json:
         from helix_dbos.server.inspector.records import record
 
-        terminal.print_json(record(result))
+        terminal.print_json(
+            record(result) | {"tenantId": session.tenant_id, "activeAgent": session.active_agent}
+        )
     elif result.output is not None:
         terminal.say(terminal.compact(result.output))
     if result.error is not None:
         terminal.report(result.error)
     if not as_json:
-        terminal.note(
-            f"Session {result.session_id} is {result.status}: {usage_text(result.usage.to_json())}."
-        )
+        tenant = f" of tenant {session.tenant_id}" if session.tenant_id else ""
+        used = usage_text(result.usage.to_json())
+        terminal.note(f"Session {result.session_id}{tenant} is {result.status}: {used}.")
+        if session.active_agent != session.agent:
+            terminal.note(f"It is now with agent {session.active_agent}.")
     for call in result.pending:
         if call.kind == "signal":
             terminal.note(f"{call.tool_name} waits for the signal {terminal.compact(call.signal_key)}.")

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--key", metavar="KEY", help="Replace the message that waits under this key.")
 @click.option("--unless-message", is_flag=True, help="Withdraw this timer if another message comes first.")
 @click.option("--author", metavar="NAME", help="Who wrote it. The model is shown this.")
+@click.option("--tenant", "tenant_id", metavar="ID", help="The tenant whom the session belongs to.")
 @click.option("--user", "user_id", metavar="ID", help="The user whom the session belongs to.")
 @click.option("--idempotency-key", metavar="KEY", help="Make the command safe to repeat.")
 @click.option("--wait", is_flag=True, help="Wait for the run that reads it, and print the reply.")

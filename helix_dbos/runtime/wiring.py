@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from helix_dbos.agent import Agent
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.calls.client import ClientExecutor
 from helix_dbos.runtime.calls.executor import ToolExecutor
@@ -32,6 +33,7 @@ from helix_dbos.runtime.features import (
     authors,
     choices,
     counting,
+    fingerprints,
     guards,
     hooks,
     outages,
@@ -62,6 +64,7 @@ from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.retries import Retries
 from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
@@ -106,6 +109,7 @@ def features(
         counting.plug_in,
         remote_stops.plug_in,
         results.plug_in,
+        fingerprints.plug_in,
         guards.plug_in,
         hooks.plug_in,
     ]
@@ -123,6 +127,11 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
         CompanionExecutor(service),
         ReadResultExecutor(),
     ]
+
+
+def loaded_agent(agent: Agent[Any, Any], known: Mapping[str, Agent[Any, Any]]) -> LoadedAgent:
+    """An agent with the tools that its features give it."""
+    return LoadedAgent(agent, [*companion_tools(agent), *result_tools(agent), *handoff_tools(agent, known)])
 
 
 def chores(service: Service, results: ResultDelivery, ticks: Ticks, *, again: float) -> list[Chore]:
@@ -162,12 +171,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         stack.push_async_callback(result_pool.close)
         identity = await ownership.store_identity(db)
         workflows = Workflows(settings, identity.name)
-        agents = {
-            name: LoadedAgent(
-                agent, [*companion_tools(agent), *result_tools(agent), *handoff_tools(agent, catalog.agents)]
-            )
-            for name, agent in catalog.agents.items()
-        }
+        agents = {name: loaded_agent(agent, catalog.agents) for name, agent in catalog.agents.items()}
         for agent in agents.values():
             await stack.enter_async_context(agent.in_use())
 
@@ -296,6 +300,7 @@ def _service(
         files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
         spending=Spending(db),
+        retries=Retries(db, entries),
         exports=Exports(db),
         erasure=Erasure(db, stops, workflows, recent),
     )

@@ -160,7 +160,7 @@ class _StoredSession:
 
     def _compaction(self, row: JsonObject) -> JsonObject:
         kept = [self._message(one, "user") for one in row["body"]["kept"]]
-        return _picked(row, "base", "cleared", "made_at") | row["body"] | {"kept": kept}
+        return {**_picked(row, "base", "cleared", "made_at"), **row["body"], "kept": kept}
 
     def _owed_result(self, row: JsonObject) -> JsonObject:
         reply = row["reply"] and self._stored_message(row["reply"])

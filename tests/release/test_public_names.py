@@ -25,7 +25,7 @@ PUBLIC = {
         trim_history
     """,
     "helix_dbos.client": "HelixClient SessionStatus",
-    "helix_dbos.testing": "Call CuttingProxy Reply ScriptedModel",
+    "helix_dbos.testing": "Call CuttingProxy Difference Reply ScriptedModel replay",
     "helix_dbos.models": "CallDelta Delta Model ModelCapabilities ModelEvent ModelReply ModelRequest ToolSpec",
     "helix_dbos.messages": "File Message Opaque Part Reasoning Text ToolCall ToolResult",
     "helix_dbos.hooks": """
@@ -39,7 +39,7 @@ PUBLIC = {
     """,
 }
 VERBS = """
-    abort append approve asgi blocking checkpoints compact delete deny
+    abort append approve asgi blocking checkpoints compact delete deny erase export
     file files fork health inspector interrupt mailbox messages
     owed_results pending redeliver result resume retry run runs schedule schedules send session sessions signal
     snapshot start stream submit_tool_result unschedule withdraw

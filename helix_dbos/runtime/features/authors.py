@@ -17,7 +17,7 @@ def plug_in(scope: Scope) -> None:
         if not scope.session.history.had_authors:
             return request
         made = {
-            id(one): made.get(id(one)) or (one, _with_author(one)) for one in request.messages if one.author
+            id(one): made.get(id(one)) or (one, with_author(one)) for one in request.messages if one.author
         }
         return replace(
             request, messages=[made[id(one)][1] if one.author else one for one in request.messages]
@@ -26,7 +26,7 @@ def plug_in(scope: Scope) -> None:
     scope.stages.prepare_request.append(prepare_request)
 
 
-def _with_author(message: Message) -> Message:
+def with_author(message: Message) -> Message:
     """The name is quoted, so that no name can pass for a part of the message."""
     label, (first, *others) = f"[From {dumps(message.author).decode()}]", message.parts
     if isinstance(first, Text):

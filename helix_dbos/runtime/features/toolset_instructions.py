@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from helix_dbos.models import ModelRequest
+from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.tools import Toolset
 
@@ -14,6 +15,9 @@ def plug_in(scope: Scope) -> None:
 
 
 async def _with_instructions(scope: Scope, request: ModelRequest) -> ModelRequest:
-    toolsets = (item for item in scope.agent.tools if isinstance(item, Toolset))
-    paragraphs = [request.instructions, *(toolset.instructions for toolset in toolsets)]
-    return replace(request, instructions="\n\n".join(filter(None, paragraphs)))
+    return replace(request, instructions=with_toolsets(request.instructions, scope.agent))
+
+
+def with_toolsets(instructions: str, agent: LoadedAgent) -> str:
+    toolsets = (item for item in agent.tools if isinstance(item, Toolset))
+    return "\n\n".join(filter(None, [instructions, *(toolset.instructions for toolset in toolsets)]))

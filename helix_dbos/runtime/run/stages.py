@@ -60,6 +60,9 @@ class Stages:
     screen_reply: list[Callable[[Message], Awaitable[Message]]] = field(default_factory=list)
     """Returns the reply to keep, or raises `SentBack`. Until then none of it is streamed, traced or stored."""
 
+    note_reply: list[Callable[[], JsonObject]] = field(default_factory=list)
+    """Returns keys to add to the metadata of the reply that is about to be stored."""
+
     check_reply: list[Callable[[Message], Awaitable[None]]] = field(default_factory=list)
     """The reply is stored, and none of its calls has begun. No crash or retry gets a reply past this."""
 

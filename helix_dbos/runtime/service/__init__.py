@@ -10,6 +10,7 @@ from helix_dbos.runtime.service.files import StoredFiles
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
+from helix_dbos.runtime.service.retries import Retries
 from helix_dbos.runtime.service.schedules import Schedules
 from helix_dbos.runtime.service.sessions import Sessions
 from helix_dbos.runtime.service.signals import Signals
@@ -32,5 +33,6 @@ class Service:
     files: StoredFiles
     schedules: Schedules
     spending: Spending
+    retries: Retries
     exports: Exports
     erasure: Erasure

@@ -106,7 +106,13 @@ async def _accepted_reply(scope: Scope, toolbox: Toolbox, demand: Message | None
         if overrun := scope.overrun(Usage(requests=1)):
             raise overrun
         with suppress(SentBack):
-            return toolbox.decoded(await ask_model(scope, toolbox, demand))
+            return _noted(scope, toolbox.decoded(await ask_model(scope, toolbox, demand)))
+
+
+def _noted(scope: Scope, reply: Message) -> Message:
+    for stage in scope.stages.note_reply:
+        reply.metadata.update(stage())  # The reply is this step's alone until it is stored.
+    return reply
 
 
 async def _check_reply(scope: Scope, reply: Message) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from helix_dbos.runtime.features.guards.chain import Chain
 from helix_dbos.runtime.features.guards.outputs import guarded_outcome
 from helix_dbos.runtime.features.guards.replies import ReplyScreen
-from helix_dbos.runtime.features.guards.requests import guarded_in_run
+from helix_dbos.runtime.features.guards.requests import RequestScreen
 from helix_dbos.runtime.run.scope import Scope
 
 
@@ -19,7 +19,9 @@ def plug_in(scope: Scope) -> None:
         stages.prepare_request.append(screen.prepare_request)
         stages.screen_reply.append(screen.screen_reply)
     if chain.has("request"):
-        stages.prepare_request.append(partial(guarded_in_run, scope))
+        requests = RequestScreen(scope)
+        stages.prepare_request.append(requests.prepare_request)
+        stages.note_reply.append(requests.note_reply)
     if chain.has("output"):
         # It goes first, so that the size limits measure the output as the guards leave it.
         stages.shape_result.insert(0, partial(guarded_outcome, scope, chain))

@@ -3,7 +3,17 @@
 from dataclasses import replace
 
 from helix_dbos.errors import InvalidInputError
-from helix_dbos.messages import HIDDEN, REVISIONS, File, Message, Reasoning, Text, ToolCall, ToolResult
+from helix_dbos.messages import (
+    HIDDEN,
+    REVISIONS,
+    REWRITTEN,
+    File,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from helix_dbos.models import ModelRequest
 from helix_dbos.runtime.features.guards.chain import Chain, Revision, failing_the_run
 from helix_dbos.runtime.features.guards.outputs import with_guarded_output
@@ -42,15 +52,20 @@ class ReplyScreen:
     async def screen_reply(self, reply: Message) -> Message:
         try:
             with failing_the_run():
-                passed = await self._chain.run("reply", reply, copy_message, _taken)
-                passed = await with_guarded_output(self._chain, passed, forced=self._forced)
+                passed = await guarded_reply(self._chain, reply, forced=self._forced)
         except Revision as revision:
             revision.check_allowed(self._revisions)
             self._revisions += 1
             self._scope.sent_back += _with_feedback(reply, revision.feedback, self._revisions)
             raise SentBack from None
         revised = {REVISIONS: self._revisions} if self._revisions else {}
-        return replace(passed, metadata=passed.metadata | revised)
+        rewritten = {REWRITTEN: True} if passed.parts != reply.parts else {}
+        return replace(passed, metadata=passed.metadata | revised | rewritten)
+
+
+async def guarded_reply(chain: Chain, reply: Message, *, forced: bool) -> Message:
+    passed = await chain.run("reply", reply, copy_message, _taken)
+    return await with_guarded_output(chain, passed, forced=forced)
 
 
 def _taken(before: Message, returned: object) -> Message:

@@ -6,13 +6,14 @@ from typing import Any
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.history import history_problem
-from helix_dbos.messages import Message
+from helix_dbos.messages import GUARDED_REQUEST, Message
 from helix_dbos.models import ModelRequest, ToolSpec
 from helix_dbos.runtime.features.guards.chain import Chain, failing_the_run
 from helix_dbos.runtime.features.guards.parts import check_parts
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.run.user_code import copy_json, copy_message
-from helix_dbos.values.json import clean_text
+from helix_dbos.session.fingerprints import of_guarding
+from helix_dbos.values.json import JsonObject, clean_text
 
 
 async def guarded_request(chain: Chain, request: ModelRequest) -> ModelRequest:
@@ -22,6 +23,22 @@ async def guarded_request(chain: Chain, request: ModelRequest) -> ModelRequest:
 async def guarded_in_run(scope: Scope, request: ModelRequest) -> ModelRequest:
     with failing_the_run():
         return await guarded_request(Chain.of(scope), request)
+
+
+class RequestScreen:
+    """Guards a run's requests, and notes on each reply a digest of what that changed, for a replay to compare."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._changed: str | None = None
+
+    async def prepare_request(self, request: ModelRequest) -> ModelRequest:
+        guarded = await guarded_in_run(self._scope, request)
+        self._changed = of_guarding(self._scope.session.history.messages, request, guarded)
+        return guarded
+
+    def note_reply(self) -> JsonObject:
+        return {GUARDED_REQUEST: self._changed} if self._changed else {}
 
 
 def _copy(request: ModelRequest) -> ModelRequest:
