@@ -8,6 +8,7 @@ import pytest
 
 from helix_dbos import Agent, Helix, StreamTruncatedError, Usage, migrate
 from helix_dbos.store import migration_plan
+from helix_dbos.testing import replay
 from tests.release import app
 from tests.support.agents import all_chunks, history, streamed_text, tool_rows
 
@@ -121,3 +122,15 @@ async def test_every_stored_session_goes_on(restored):
         assert (
             sum("night-shift" in m.text for m in await history(helix, "companions") if m.role == "user") == 1
         )
+
+
+async def test_stored_sessions_export_replay_and_erase(restored):
+    async with Helix(restored, agents=app.AGENTS, worker=False, retention=None) as helix:
+        found = {}
+        for session in await helix.sessions():
+            [document] = [one async for one in helix.export(session_id=session.session_id)]
+            if session.usage.requests:
+                found[session.session_id] = await replay(helix, document, session.agent)
+            assert await helix.erase(session_id=session.session_id) == 1
+        assert "completed" in found and found == dict.fromkeys(found)
+        assert (await helix.sessions()).items == []
