@@ -11,6 +11,7 @@ from benchmarks.sections import (
     BILLS,
     CALLS,
     LARGE,
+    LEDGER_ROWS,
     ORDERS,
     PLACES,
     RUN_MARKS,
@@ -63,6 +64,13 @@ _COLD = {
     for way, title in (("run", "run"), ("chat", "/chat"))
     for length in (SMALL, LARGE)
 }
+_LEDGER = {name: _COSTS[name] for name in ("cpu_ms", "postgres_ms", "commits", "wal_bytes")}
+_BUDGET = {
+    "without.steps": "Steps a second, no budget",
+    "with.steps": "Under one budget",
+    "spent_percent": "Spent of a budget that runs out, %",
+}
+_SPEND = {"ms": "Wall time, ms", "requests": "The month's requests"}
 _MARKED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
 
 
@@ -225,6 +233,9 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
     "call_cpu": partial(_by_subject, "call_cpu", {order: order.title() for order in ORDERS}, _CALLS),
     "turns": partial(_by_peer, "turns", _places("Turn") | {"added_mb": "Memory added, MB"}),
     "memory": partial(_by_peer, "memory", {f"at{mark}.mb": f"{mark:,} runs, MB" for mark in RUN_MARKS}),
+    "ledger": partial(_by_case, "ledger", {"with": "With the ledger", "without": "Without"}, _LEDGER),
+    "budget": partial(_by_peer, "budget", _BUDGET),
+    "spend": partial(_by_subject, "spend", {str(rows): f"{rows:,} rows" for rows in LEDGER_ROWS}, _SPEND),
     "long_task": partial(_by_subject, "long_task", SDKS, _LONG_TASK),
     "cold": partial(_by_subject, "cold", SDKS, _COLD),
     "attachments": partial(

@@ -45,6 +45,7 @@ BILLS = {
         ("openai", "Pydantic AI", "pydantic-ai", False),
     ]
 }
+LEDGER_ROWS = [10_000, 1_000_000]
 IDLE_READERS = "1,000 waiting readers"
 
 
@@ -142,6 +143,12 @@ def _bills(lab: Lab) -> Trials:
         yield subject, lab.trial("bills:bill", steps=200, **options)
 
 
+def _spend(lab: Lab) -> Trials:
+    for _ in range(lab.few_rounds):
+        for rows in LEDGER_ROWS:
+            yield str(rows), lab.trial("money:one_month", rows=rows, own=5000, calls=200)
+
+
 SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "serial": lambda lab: lab.compare("workloads:serial", list(PEERS), 3 * lab.rounds, steps=100, turns=100),
     "concurrent": lambda lab: lab.compare(
@@ -177,5 +184,10 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "cold": partial(_each_sdk, "context:cold_turns", lengths=[SMALL, LARGE], turns=15),
     "attachments": partial(_each_sdk, "context:attachments", count=20),
     "bills": _bills,
+    "ledger": lambda lab: lab.repeat("money:ledger_step", steps=100, pairs=12),
+    "budget": lambda lab: lab.repeat(
+        "money:one_budget", lab.few_rounds, runs=200, replicas=3, steps=10, pairs=2
+    ),
+    "spend": _spend,
     "memory": lambda lab: lab.repeat("growth:many_runs", 1, marks=RUN_MARKS),
 }

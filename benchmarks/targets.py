@@ -10,6 +10,7 @@ from benchmarks.sections import (
     CALLS,
     IDLE_READERS,
     LARGE,
+    LEDGER_ROWS,
     ORDERS,
     RUN_MARKS,
     SDKS,
@@ -91,6 +92,15 @@ SCALE_CALLS = {
     "lists": "Five lists",
     "sweep": "A second of sweeping",
 }
+
+
+def _ledger_commits(results: Results) -> float:
+    """Heartbeats are counted too, and fall into either kind of turn by chance."""
+    further = results.median("ledger", OURS, "with.commits") - results.median(
+        "ledger", OURS, "without.commits"
+    )
+    return max(0, round(further, 1))
+
 
 TARGETS = [
     Target(
@@ -251,6 +261,36 @@ TARGETS = [
     ),
     Target(
         "Memory after twenty 5 MB attachments, in MB", _worst("attachments", SDKS, "after_mb"), "under", 200
+    ),
+    Target(
+        "CPU of a step with the ledger, over without",
+        _within("ledger", "with.cpu_ms", "without.cpu_ms"),
+        "at most",
+        1.05,
+    ),
+    Target("Further commits a step for it", _ledger_commits, "at most", 0),
+    Target(
+        "Steps a second of 200 runs under one budget, over under none",
+        _within("budget", "with.steps", "without.steps"),
+        "at least",
+        0.8,
+    ),
+    Target(
+        "How far their spending ends from a budget that runs out, at worst, in %",
+        lambda results: max(
+            abs(percent - 100) for percent in results.rounds("budget", OURS, "spent_percent")
+        ),
+        "at most",
+        5,
+    ),
+    Target(
+        f"`spend` for a tenant's month among {LEDGER_ROWS[1]:,} rows, over among {LEDGER_ROWS[0]:,}",
+        lambda results: (
+            results.median("spend", str(LEDGER_ROWS[1]), "ms")
+            / results.median("spend", str(LEDGER_ROWS[0]), "ms")
+        ),
+        "at most",
+        2,
     ),
     Target("Turn 1,000, over turn 10", _within("turns", "at1000.wall_ms", "at10.wall_ms"), "at most", 1.5),
     Target(

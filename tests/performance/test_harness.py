@@ -12,6 +12,7 @@ from benchmarks import (
     growth,
     idle,
     mail,
+    money,
     neighbours,
     report,
     states,
@@ -51,6 +52,26 @@ async def test_every_streamed_token_reaches_the_reader(helix_database_url):
     figures = await streaming.streams(helix_database_url, runs=3, seconds=0.2, spread=0)
     assert figures["tokens"] == 30
     assert 0 < figures["p50_ms"] <= figures["p99_ms"]
+
+
+@on_linux
+async def test_a_step_is_measured_with_and_without_the_ledger(helix_database_url, sql):
+    figures = await money.ledger_step(helix_database_url, steps=3, pairs=1)
+    assert min(figures["with.cpu_ms"], figures["without.cpu_ms"]) > 0
+    assert sql("SELECT count(*) FROM helix.agent_ledger") == [
+        (8,)
+    ]  # The warm-up and one turn, of four replies.
+
+
+async def test_runs_are_measured_under_a_budget(helix_database_url):
+    figures = await money.one_budget(helix_database_url, runs=4, replicas=1, steps=9, pairs=1)
+    assert min(figures["with.steps"], figures["without.steps"]) > 0
+    assert 80 < figures["spent_percent"] < 120
+
+
+async def test_spend_is_timed_on_one_tenants_month(helix_database_url):
+    figures = await money.one_month(helix_database_url, rows=730, own=365, calls=1)
+    assert figures["requests"] == 31
 
 
 async def test_stops_are_timed_in_a_model_and_in_a_tool(helix_database_url):
