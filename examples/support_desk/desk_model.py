@@ -34,6 +34,4 @@ def script(messages: list[Message]) -> Reply:
 
 
 def scripted(name: str) -> ScriptedModel:
-    model = ScriptedModel(lambda messages: replace(script(messages), usage=USAGE))
-    model.name = name  # Prices and the ledger go by this.
-    return model
+    return ScriptedModel(lambda messages: replace(script(messages), usage=USAGE), name=name)

@@ -59,16 +59,22 @@ class ScriptedModel:
     an async generator of text deltas and then a `Reply`; ending without one cuts the stream.
 
     When `strict`, a history that a real provider would refuse raises `ProviderError`.
-    `requests` holds the latest 100 requests, oldest first.
+    `requests` holds the latest 100 requests, oldest first. `name` is what prices and the ledger call it.
     """
 
     name = "scripted"
 
     def __init__(
-        self, script: Script, strict: bool = True, *, capabilities: ModelCapabilities | None = None
+        self,
+        script: Script,
+        strict: bool = True,
+        *,
+        capabilities: ModelCapabilities | None = None,
+        name: str | None = None,
     ) -> None:
         if not callable(script) and not _is_reply_list(script):
             raise InvalidInputError("A script is a list of Reply, or a function from the messages to one.")
+        self.name = name or self.name
         self._script = script
         self._strict = strict
         self._requests: deque[ModelRequest] = deque(maxlen=KEPT_REQUESTS)

@@ -49,8 +49,7 @@ async def test_cache_reads_and_writes_have_their_own_prices(serve):
 
 
 async def test_a_sum_with_a_model_that_has_no_price_has_no_cost(serve):
-    child = spender(name="child")
-    child.model.name = "home-made"
+    child = Agent("child", model=ScriptedModel(steps(1), name="home-made"))
     helix = await serve(delegating(child), prices=PRICES)
     result = await helix.run("parent", "go", session_id="s")
     spent = await total(helix)
