@@ -13,13 +13,14 @@ import helix_dbos
 PUBLIC = {
     "helix_dbos": """
         Access Agent AgentAlreadyRunningError AnswerResult Approval BlockingHelix BlockingRun BlockingSent
-        CallContext Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
+        Budget CallContext Checkpoint Chunk CommitNotAppliedError CommitOutcomeUnknownError CommitStoppedError
         Compaction CompletionUnsupportedError CorruptRowError File FileInfo
         Guard Health Helix HelixError HistoryIncompleteError Hooks
         InvalidInputError MailboxFullError Message ModelCapabilities NotFoundError OwedResult
-        POSTGRES_MAX_JSONB_BYTES Page PendingCall Principal ProviderError QueueLimits Refuse RemoteAgentFailedError
-        RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError Revise Run RunContext RunInfo RunResult
-        RunStartRejectedError RunSupersededError Schedule Sent SessionInfo SetupError Snapshot StaleStateError
+        POSTGRES_MAX_JSONB_BYTES Page PendingCall Price Principal ProviderError QueueLimits Refuse
+        RemoteAgentFailedError RemoteEntryOutcomeUnknownError ResultContext ResultTimeoutError
+        Revise Run RunContext RunInfo RunResult
+        RunStartRejectedError RunSupersededError Schedule Sent SessionInfo SetupError Snapshot Spend StaleStateError
         StateSizeExceededError StoreLimits StreamDropError StreamTruncatedError Tool ToolContext TransportError
         Usage UsageLimits WaitFor WaitingMessage client_tool mcp_tools migrate remote_agent tables tool
         trim_history
@@ -39,10 +40,10 @@ PUBLIC = {
     """,
 }
 VERBS = """
-    abort append approve asgi blocking checkpoints compact delete deny erase export
+    abort append approve asgi blocking checkpoints compact counts delete deny erase export
     file files fork health inspector interrupt mailbox messages
     owed_results pending redeliver result resume retry run runs schedule schedules send session sessions signal
-    snapshot start stream submit_tool_result unschedule withdraw
+    snapshot spend start stream submit_tool_result unschedule withdraw
 """
 DOCS = Path(__file__).parents[2] / "docs"
 
