@@ -229,16 +229,24 @@ def _handoff_names(agent: str, handoffs: Sequence[Any]) -> list[str]:
     return names
 
 
-def check_handoffs(agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]) -> None:
-    """Refuse state types that cannot share a session of this agent. A name that is not in `by_name` is passed over."""
+def reached_by_handoffs(
+    agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]
+) -> list[Agent[Any, Any]]:
+    """An agent, and all that its session may come to. A name that is not in `by_name` is passed over."""
     reached = [agent]
     for source in reached:
-        for target in filter(
-            None, (by_name.get(one) if isinstance(one, str) else one for one in source.handoffs)
-        ):
-            if all(target.name != earlier.name for earlier in reached):
-                check_can_take_over(source, target)
-                reached.append(target)
+        targets = (by_name.get(one) if isinstance(one, str) else one for one in source.handoffs)
+        names = {one.name for one in reached}
+        reached += [target for target in targets if target and target.name not in names]
+    return reached
+
+
+def check_handoffs(agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]) -> None:
+    """Refuse state types that cannot share a session of this agent."""
+    reached = reached_by_handoffs(agent, by_name)
+    for place, target in enumerate(reached[1:], 1):
+        source = next(one for one in reached[:place] if target.name in one._handoff_names)
+        check_can_take_over(source, target)
     check_can_share(*reached)
 
 

@@ -77,7 +77,7 @@ class Spend:
     known_cost: Decimal
     """The cost of the requests that have a price. It is `usage.cost`, unless that is `None`."""
     estimated_requests: int
-    """How many of the requests were cut off before the provider said what they had used."""
+    """How many of the requests are estimates, as the provider did not say what they had used."""
     tenant_id: str | None = None
     user_id: str | None = None
     agent: str | None = None

@@ -10,7 +10,7 @@ CREATE TABLE agent_ledger (
     cache_write_tokens  bigint NOT NULL DEFAULT 0,
     reasoning_tokens    bigint NOT NULL DEFAULT 0,
     format              smallint NOT NULL DEFAULT 1,
-    estimated           boolean NOT NULL,  -- It was cut off before the provider said what it had used.
+    estimated           boolean NOT NULL,  -- The provider did not say what it had used.
     cost                numeric,  -- Dollars, or NULL if the model has no price.
     agent               text NOT NULL,
     model               text,  -- NULL for a request that a kill cut off, until it has been made again.

@@ -23,6 +23,7 @@ from helix_dbos.session.planners.completion import Completion, completion_for
 from helix_dbos.session.tokens import TokenBudget
 from helix_dbos.tools import Tool, Toolset
 from helix_dbos.values import state
+from helix_dbos.values.json import Json
 from helix_dbos.values.shapes import Shape
 
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
@@ -74,12 +75,16 @@ class LoadedAgent:
     summarisers: Sequence[Model]
     completion: Completion | None
 
-    def __init__(self, agent: Agent[Any, Any], builtin: Sequence[Tool]) -> None:
+    def __init__(
+        self, agent: Agent[Any, Any], builtin: Sequence[Tool], output_types: Sequence[object] = ()
+    ) -> None:
         self.definition = agent
         self.name = agent.name
         self.state: Shape = agent._state
         self.tools = agent.tools
         self._builtin = builtin
+        self._output_types = output_types or [agent.output_type]
+        """Those of all the agents that may end a run of its sessions."""
         self._spec: object = self  # What `models` was resolved from; nothing yet.
         self._toolbox: tuple[list[Tool], Toolbox] | None = None
         self._adapters: list[Any] = []
@@ -159,19 +164,24 @@ class LoadedAgent:
 
     def typed(self, result: RunResult) -> RunResult:
         """Give a result's state and output their types. What no longer fits a type stays as JSON."""
-        output = copy.deepcopy(result.output)
         try:
             typed_state = state.load(self.state, result.state)
         except InvalidInputError:
             typed_state = copy.deepcopy(result.state)
-        if output is not None and self.definition.output_type is not None:
+        return replace(result, state=typed_state, output=self._typed_output(result.output))
+
+    def _typed_output(self, stored: Json) -> Any:
+        """After a handoff it may be another agent's, so among several types it gets the first that loses nothing."""
+        for shape in self._outputs if stored is not None else ():
             with suppress(InvalidInputError):
-                output = self._output.restore(output)
-        return replace(result, state=typed_state, output=output)
+                output = shape.restore(copy.deepcopy(stored))
+                if len(self._outputs) == 1 or shape.store(output, "output") == stored:
+                    return output
+        return copy.deepcopy(stored)
 
     @cached_property
-    def _output(self) -> Shape:
-        return Shape(self.definition.output_type, "The output")
+    def _outputs(self) -> list[Shape]:
+        return [Shape(kind, "The output") for kind in self._output_types if kind is not None]
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from helix_dbos.agent import Agent
+from helix_dbos.agent import Agent, reached_by_handoffs
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.calls.client import ClientExecutor
 from helix_dbos.runtime.calls.executor import ToolExecutor
@@ -131,7 +131,8 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
 
 def loaded_agent(agent: Agent[Any, Any], known: Mapping[str, Agent[Any, Any]]) -> LoadedAgent:
     """An agent with the tools that its features give it."""
-    return LoadedAgent(agent, [*companion_tools(agent), *result_tools(agent), *handoff_tools(agent, known)])
+    tools = [*companion_tools(agent), *result_tools(agent, known), *handoff_tools(agent, known)]
+    return LoadedAgent(agent, tools, [one.output_type for one in reached_by_handoffs(agent, known)])
 
 
 def chores(service: Service, results: ResultDelivery, ticks: Ticks, *, again: float) -> list[Chore]:
@@ -194,7 +195,7 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         heartbeat = Heartbeat(settings, replica_id, list(agents), spare=db)
         flusher = Flusher(tokens_db, replica_id, lambda: heartbeat.beside_first_release)
         replica = Replica(id=replica_id, db=db, settings=settings, feed=feed, flusher=flusher, agents=agents)
-        billing = Billing(db, settings.prices, agents, background)
+        billing = Billing(db, settings, agents, background)
         limits = {name: agent.queue for name, agent in catalog.agents.items() if agent.queue is not None}
         queues = Queues(workflows, limits, settings.max_concurrent_runs)
         worker = Worker(replica, agents, workflows, queues, recent) if settings.worker else None

@@ -254,7 +254,14 @@ class Session:
 
     @property
     def active_agent(self) -> str:
-        return self.history.handed_to or self.agent
+        return self.history.handoffs[-1] if self.history.handoffs else self.agent
+
+    @property
+    def earlier_agents(self) -> list[str]:
+        """The other agents that have had the session, its own first."""
+        return [
+            name for name in dict.fromkeys([self.agent, *self.history.handoffs]) if name != self.active_agent
+        ]
 
     @property
     def inherited(self) -> JsonObject:

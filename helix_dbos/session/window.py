@@ -40,8 +40,8 @@ def facts_of(session_id: str, message: Message) -> Iterator[Fact]:
             yield Fact("companion", child_id(session_id, message, call.tool_call_id))
 
 
-def _latest_handoff(messages: Sequence[Message]) -> str | None:
-    return next((one.metadata[HANDOFF] for one in reversed(messages) if HANDOFF in one.metadata), None)
+def _handoffs_in(messages: Sequence[Message]) -> list[str]:
+    return [one.metadata[HANDOFF] for one in messages if HANDOFF in one.metadata]
 
 
 class Window:
@@ -54,7 +54,7 @@ class Window:
         *,
         base: int = 0,
         indexed: bool = True,
-        handed_to: str | None = None,
+        handoffs_before: Sequence[str] = (),
     ) -> None:
         self.base = base
         self.indexed = indexed
@@ -67,8 +67,9 @@ class Window:
         """Whether any message in the window, or since cut from it, has an author."""
         self.had_files = False
         """Likewise, whether any has a file."""
-        self.handed_to = self._handed_before = handed_to
-        """The agent of the history's latest handoff. What is given is that of the latest before the window."""
+        self._handoffs_before = list(handoffs_before)
+        self.handoffs = list(handoffs_before)
+        """The agents that the whole history has handed the session to. The latest is last."""
         self._session_id = session_id
         for message in messages:
             self.append(message)
@@ -93,7 +94,7 @@ class Window:
             if fact.kind == "call":
                 self.call_ids.add(fact.name)
             elif fact.kind == "handoff":
-                self.handed_to = fact.name
+                self.handoffs.append(fact.name)
         self.note(message)
         self.messages.append(message)
 
@@ -106,14 +107,15 @@ class Window:
         """Keep the history's first `count` messages."""
         self.base = min(self.base, count)
         del self.messages[count - self.base :]
-        self.handed_to = _latest_handoff(self.messages) or self._handed_before
+        self.handoffs = [*self._handoffs_before, *_handoffs_in(self.messages)]
         self._forget_outside()
 
     def advance(self, base: int) -> list[Message]:
         """Let go of the messages before `base`, and return them."""
         dropped = self.messages[: base - self.base]
         del self.messages[: len(dropped)]
-        self.base, self._handed_before = base, _latest_handoff(dropped) or self._handed_before
+        self.base = base
+        self._handoffs_before += _handoffs_in(dropped)
         self._forget_outside()
         return dropped
 

@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 async def bill(db: Database, session_key: int, bills: Sequence[Bill], *, lost: Lease | None = None) -> None:
-    """Store bills, each at most once. An owner that has `lost` its run says thereby that it made no other request."""
+    """Store bills, each at most once. The owner of the epoch that was `lost` is known to have made no other request."""
     named = {"run": lost and lost.run_id, "lost_epoch": lost and lost.epoch}
     encoded = dumps([one.to_json() for one in bills]).decode()
     await query(db, "write to the ledger", SQL["bill"], key=session_key, bills=encoded, **named)

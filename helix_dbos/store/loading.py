@@ -89,7 +89,7 @@ async def load(
         _messages(session_id, row),
         base=row.base,
         indexed=bool(row.indexed),
-        handed_to=row.handed_to,
+        handoffs_before=(row.handoffs or "").split(),
     )
     repeated = details["repeated"] and KeyedRun(**details["repeated"])
     return Loaded(session, row.committed_head, output, error, repeated)

@@ -10,8 +10,9 @@ from helix_dbos.errors import InvalidInputError
 from helix_dbos.model_spec import checked_models, is_model_function
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.runtime.run.user_code import AskFunction
+from helix_dbos.runtime.run.user_code import ask_function
 from helix_dbos.runtime.tasks import Background
+from helix_dbos.session.model import Session
 from helix_dbos.tools import Tool, Toolset
 
 
@@ -24,23 +25,25 @@ def plug_in(known_agents: Container[str], background: Background, scope: Scope) 
 
 
 async def _choose(scope: Scope, known_agents: Container[str], connections: AsyncExitStack) -> None:
-    agent = scope.agent
+    agent, session, deps = scope.agent, scope.session, scope.settings.deps
     try:
-        await choose_models(agent, scope.ask)
+        await choose_models(agent, session, deps)
         if function := agent.definition._tools_function:
             agent.tools = _usable_tools(
-                agent.definition, await scope.ask("tools function", function), known_agents
+                agent.definition,
+                await ask_function("tools function", function, agent, session, deps),
+                known_agents,
             )
     finally:
         await connections.enter_async_context(agent.in_use())
 
 
-async def choose_models(agent: LoadedAgent, ask: AskFunction) -> None:
+async def choose_models(agent: LoadedAgent, session: Session, deps: object) -> None:
     """Give a copy of an agent the models that its function chooses, if it has one."""
     function: Any = agent.definition.model
     if not is_model_function(function):
         return
-    chosen = await ask("model function", function)
+    chosen = await ask_function("model function", function, agent, session, deps)
     try:
         await agent.use_models(checked_models(chosen))
     except InvalidInputError:  # Its message quotes what was given, and that may be a key.

@@ -21,7 +21,7 @@ from helix_dbos.hooks import (
     functions_by_hook,
 )
 from helix_dbos.limits import Usage
-from helix_dbos.messages import APPENDED, Message
+from helix_dbos.messages import APPENDED, HANDOFF, Message
 from helix_dbos.models import ModelRequest
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.agents import LoadedAgent
@@ -85,7 +85,8 @@ class _HookCaller:
         history = scope.session.history
         own = [message for message in history.messages if message.run_id == scope.session.run_id]
         replied = any(one.role == "assistant" and not one.metadata.get(APPENDED) for one in own)
-        self._taken_over = replied or has_waited(scope.session)
+        handed_over = any(HANDOFF in one.metadata for one in own) and own[-1].role == "tool"
+        self._taken_over = replied or handed_over or has_waited(scope.session)
         self._announced = history.end - (0 if self._taken_over else len(own))
 
     async def _fire(self, name: str, event: _Event) -> None:

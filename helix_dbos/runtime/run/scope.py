@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.messages import Message
@@ -41,15 +40,15 @@ class Scope:
     def __init__(
         self,
         agent: LoadedAgent,
-        first_agent: LoadedAgent,
+        earlier_agents: Sequence[LoadedAgent],
         journal: Journal,
         db: Database,
         settings: Settings,
         winding_down: asyncio.Event,
     ) -> None:
         self.agent = agent
-        self.first_agent = first_agent
-        """The session's own agent. It differs from `agent` after a handoff."""
+        self.earlier_agents = earlier_agents
+        """Those that had the session before a handoff."""
         self.journal = journal
         self.session = journal.session
         self.db = db
@@ -83,10 +82,6 @@ class Scope:
         except HelixError as error:
             raise RunFailure(error) from error.__cause__
 
-    async def ask(self, what: str, function: Callable[..., Any]) -> Any:
-        """`call` with a `RunContext`."""
-        return await self.call(what, function, self.context(RunContext))
-
     def wrapped(self, model: Model) -> Model:
         """A model as this run's requests reach it."""
         for wrap in self.stages.wrap_model:
@@ -105,6 +100,10 @@ class Scope:
             if error := check(self.journal.usage + more if more else self.journal.usage):
                 return error
         return None
+
+    async def before_retry(self, failure: HelixError) -> None:
+        for stage in self.stages.before_retry if failure.retryable else ():
+            await stage(failure)
 
     async def after_commit(self, commit: Commit) -> None:
         for stage in self.stages.after_commit:

@@ -1,13 +1,14 @@
 """Handing things to user code, which must never be able to change what we hold."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError, describe
 from helix_dbos.messages import Message, Part
+from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.tasks import call_user, must_propagate
 from helix_dbos.session.model import Session
 from helix_dbos.values.json import JsonObject, dumps, loads
@@ -15,8 +16,14 @@ from helix_dbos.values.shapes import Shape
 from helix_dbos.values.state import StateDraft
 
 Context = TypeVar("Context", bound=RunContext)
-AskFunction: TypeAlias = Callable[[str, Callable[..., Any]], Awaitable[Any]]
-"""Calls one of an agent's functions with a `RunContext`. The text is what a failure calls the function."""
+
+
+async def ask_function(
+    what: str, function: Callable[..., Any], agent: LoadedAgent, session: Session, deps: object
+) -> Any:
+    """Call a function of an agent's with a `RunContext` that is that agent's, whichever has the session now."""
+    context = context_of(RunContext, session, agent.state, deps, session.state, agent_name=agent.name)
+    return await call_typed(what, agent.name, function, context)
 
 
 async def call_typed(what: str, agent: str, function: Callable[..., Any], *arguments: object) -> Any:
@@ -78,13 +85,20 @@ class _CopiedOnRead(Mapping[str, Any]):
 
 
 def context_of(
-    kind: type[Context], session: Session, shape: Shape, deps: object, state: JsonObject, **fields: Any
+    kind: type[Context],
+    session: Session,
+    shape: Shape,
+    deps: object,
+    state: JsonObject,
+    *,
+    agent_name: str | None = None,
+    **fields: Any,
 ) -> Context:
     """Build a context or a hook's event, with its own draft of `state`."""
     return kind(
         session_id=session.id,
         run_id=session.run_id,
-        agent_name=session.active_agent,
+        agent_name=agent_name or session.active_agent,
         step=session.progress.step,
         tenant_id=session.tenant_id,
         user_id=session.user_id,

@@ -1,11 +1,13 @@
 """Taking answers to pending calls. The one that completes the set starts the next run in the same commit."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from helix_dbos.agent import checked_tools
 from helix_dbos.answers import Answer
 from helix_dbos.errors import (
     CommitStoppedError,
@@ -16,6 +18,7 @@ from helix_dbos.errors import (
 )
 from helix_dbos.results import AnswerResult
 from helix_dbos.runtime.engine import functions
+from helix_dbos.runtime.run.user_code import ask_function
 from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
@@ -34,6 +37,7 @@ from helix_dbos.session.planners.writes import folded_state
 from helix_dbos.store import loading, signals
 from helix_dbos.store.database import Database
 from helix_dbos.store.runs import answer_under
+from helix_dbos.tools import Tool, Toolset
 from helix_dbos.values.json import JsonObject, check_id, check_session_id
 
 
@@ -117,7 +121,7 @@ class Answers:
         answers = {} if from_parent else await self._without_caller(session)
         result = AnswerResult("already_completed")
         if given is not None and given.call_id in waiting and given.call_id not in answers:
-            answers[given.call_id] = self._checked(session, waiting[given.call_id], given)
+            answers[given.call_id] = await self._checked(session, waiting[given.call_id], given)
             result = AnswerResult("accepted")
         if not answers:
             return Submitted(result)
@@ -135,7 +139,7 @@ class Answers:
             )
         return timeouts(session, now) | signalled(session, came)
 
-    def _checked(self, session: Session, question: Question, given: _Given) -> Answer:
+    async def _checked(self, session: Session, question: Question, given: _Given) -> Answer:
         most, most_in_all = self.settings.result_limit, self.settings.limits.max_state_bytes
         check_answer(
             session,
@@ -148,8 +152,24 @@ class Answers:
         agents = [agent.definition for agent in self.committer.agents.values()]
         if not given.from_parent:  # The root has taken it, so a child can only record it as a failure.
             check_result_type(agents, question, given.answer)
-        askers = (agent for agent in agents if question.via or agent.name == session.agent)
-        return checked_edit(askers, question, given.answer)
+        if given.answer.arguments is None:
+            return given.answer
+        tools = (
+            [tool for agent in agents for tool in agent.tools]
+            if question.via
+            else await self._tools_of(session)
+        )
+        return checked_edit(tools, question, given.answer)
+
+    async def _tools_of(self, session: Session) -> Sequence[Tool | Toolset]:
+        """Those of the agent that has the session, as far as this process can tell."""
+        if (agent := self.committer.agents.get(session.active_agent)) is None:
+            return []
+        if function := agent.definition._tools_function:
+            with suppress(HelixError):  # A process that runs nothing may lack the deps.
+                chosen = await ask_function("tools function", function, agent, session, self.settings.deps)
+                return checked_tools(agent.definition, chosen)
+        return agent.tools
 
     async def _go_on(self, seen: Session, answers: dict[str, Answer], result: AnswerResult) -> Submitted:
         """Store the last answers, with the next run if it can be opened."""

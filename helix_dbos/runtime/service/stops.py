@@ -61,7 +61,7 @@ class Stops:
             ending = (await commit_ending(partial(self.committer.commit, session), plan)).ending
             assert ending is not None
             count_ending(session.agent, ending)
-            if agent and (error := ending.error):
+            if (error := ending.error) and (agent := self.committer.agents.get(session.active_agent)):
                 # In the background, so that slow user code holds up neither a caller nor the sweep.
                 report = self.report_abort(agent, session, error)
                 self.background.spawn(

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from helix_dbos.context import RunContext
 from helix_dbos.errors import HelixError
 from helix_dbos.history import suspect_files, without_files
 from helix_dbos.limits import Usage
@@ -28,8 +29,7 @@ async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> M
             reply = await _ask_in_turn(scope, toolbox, request)
             return replace(reply, metadata=reply.metadata | {FILES_LEFT_OUT: refused}) if refused else reply
         except HelixError as failure:
-            for stage in scope.stages.before_retry if failure.retryable else ():
-                await stage(failure)
+            await scope.before_retry(failure)
             wait = wait_after(failure, retries) if retries < scope.agent.definition.model_retries else None
             if wait is not None:
                 _check_another_request(scope, failure)
@@ -75,7 +75,7 @@ async def _request(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Mo
     agent, completion = scope.agent.definition, scope.agent.completion
     instructions = agent.instructions
     if not isinstance(instructions, str):
-        instructions = await scope.ask("instructions function", instructions)
+        instructions = await scope.call("instructions function", instructions, scope.context(RunContext))
         if not isinstance(instructions, str):
             raise HelixError(f"The instructions function of agent '{agent.name}' must return text.")
     native = completion if demand and completion and completion.native else None

@@ -112,8 +112,9 @@ class Runner:
         session.shape = (agent if agent.definition.state_type else self.agent).state
         session.state_checked &= agent is self.agent and self._scope is None
         self._begun = False
+        earlier = [replica.agents[name] for name in session.earlier_agents if name in replica.agents]
         scope = self._scope = Scope(
-            agent, self.agent, journal, replica.db, replica.settings, replica.winding_down
+            agent, earlier, journal, replica.db, replica.settings, replica.winding_down
         )
         try:
             for plug_in in replica.features:

@@ -33,7 +33,7 @@ class ChildStop:
             child_id=parent.child_id(call),
             abort=abort,
             call=call,
-            agent=parent.agent,
+            agent=parent.active_agent,
             session_id=parent.id,
             run_id=parent.run_id,
             step=parent.progress.step,

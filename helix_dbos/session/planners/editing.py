@@ -3,22 +3,20 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from helix_dbos.agent import Agent
 from helix_dbos.answers import Answer
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.session.model import Question
-from helix_dbos.tools import Tool
+from helix_dbos.tools import Tool, Toolset
 from helix_dbos.values.json import JsonObject
 from helix_dbos.values.patches import diff
 from helix_dbos.values.shapes import Shape
 
 
-def checked_edit(agents: Iterable[Agent[Any, Any]], question: Question, answer: Answer) -> Answer:
+def checked_edit(tools: Iterable[Tool | Toolset], question: Question, answer: Answer) -> Answer:
     """The answer with only the arguments that it changes. Raises `InvalidInputError` if it may not change them so.
 
-    The question has the schema that this needs. `agents` are those whose tool it may be, as far as they are known.
+    The question has the schema that this needs. `tools` are those that may have asked, as far as they are known.
     """
     if answer.arguments is None:
         return answer
@@ -32,7 +30,7 @@ def checked_edit(agents: Iterable[Agent[Any, Any]], question: Question, answer: 
     if not changes:
         return replace(answer, arguments=None)
     Shape(question.edit_schema, f"The edited input of tool '{question.tool_name}'").load(changes)
-    _check_type(agents, question, proposed | changes)
+    _check_type(tools, question, proposed | changes)
     return replace(answer, arguments=changes)
 
 
@@ -50,12 +48,11 @@ def check_editable(tool_name: str, editable: Iterable[str], changes: JsonObject)
         )
 
 
-def _check_type(agents: Iterable[Agent[Any, Any]], question: Question, edited: JsonObject) -> None:
+def _check_type(tools: Iterable[Tool | Toolset], question: Question, edited: JsonObject) -> None:
     """A schema cannot say all that a type does. Refuse an edit that no tool which may have asked would take."""
-    tools = (tool for agent in agents for tool in agent.tools if isinstance(tool, Tool))
     refusal = None
     for tool in tools:
-        if _may_have_asked(tool, question):
+        if isinstance(tool, Tool) and _may_have_asked(tool, question):
             try:
                 tool.arguments.load(edited)
                 return

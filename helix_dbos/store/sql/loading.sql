@@ -21,8 +21,8 @@ SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.t
             WHERE session = s.key AND idempotency_key = CAST(%(idempotency_key)s AS text)) k)
     )::text AS details,
     (SELECT stream_head FROM {schema}.agent_checkpoints WHERE session = s.key AND version = s.version) AS committed_head,
-    (SELECT name FROM {schema}.agent_facts WHERE s.format > 1 AND session = s.key AND kind = 'handoff' AND position < w.base
-        ORDER BY position DESC LIMIT 1) AS handed_to,
+    (SELECT string_agg(name, ' ' ORDER BY position) FROM {schema}.agent_facts
+        WHERE s.format > 1 AND session = s.key AND kind = 'handoff' AND position < w.base) AS handoffs,
     (SELECT string_agg(changes::text, E'\n' ORDER BY version) FROM {schema}.agent_checkpoints
         WHERE session = s.key AND version > greatest(t.version, coalesce(r.end_version, r.start_version))) AS changes,
     (SELECT json_agg(m ORDER BY position)::text FROM {schema}.agent_messages m

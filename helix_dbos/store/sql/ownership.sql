@@ -59,11 +59,13 @@ SELECT id, run_id::text, agent FROM released;
 
 -- name: bury_replicas
 -- A replica that has gone may have taken queued runs with it, or been the last of its version.
+-- A run that waits for its provider keeps its time.
 WITH gone AS (DELETE FROM {schema}.agent_replicas WHERE alive_until <= %(as_of)s RETURNING id),
 woken AS (
     UPDATE {schema}.agent_sessions SET due_at = now() WHERE key = ANY (ARRAY(
-        SELECT key FROM {schema}.agent_sessions
-        WHERE status = 'queued' AND owner IS NULL AND dispatched AND EXISTS (SELECT FROM gone)
+        SELECT key FROM {schema}.agent_sessions s
+        WHERE status = 'queued' AND owner IS NULL AND dispatched AND EXISTS (SELECT FROM gone) AND NOT EXISTS (
+            SELECT FROM {schema}.agent_checkpoints WHERE session = s.key AND version = s.version AND kind = 'deferred')
         FOR NO KEY UPDATE SKIP LOCKED))
 )
 SELECT count(*) AS buried FROM gone;

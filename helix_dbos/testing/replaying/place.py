@@ -1,7 +1,7 @@
 """Where a replay stands in one session, and what user code is shown there."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from helix_dbos.context import RunContext
@@ -21,13 +21,13 @@ class Place:
     recording: Recording
     session: Session
     agent: LoadedAgent
-    first_agent: LoadedAgent
+    earlier_agents: list[LoadedAgent] = field(default_factory=list)
     deps: object
     unchecked: list[str]
 
     @property
     def guards(self) -> Chain:
-        return Chain(self.agent, self.first_agent, self.session, self.deps)
+        return Chain(self.agent, self.earlier_agents, self.session, self.deps)
 
     def differs(self, kind: Kind, detail: str) -> NoReturn:
         where = {"session_id": self.session.id, "agent": self.agent.name}

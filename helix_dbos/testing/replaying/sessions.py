@@ -9,6 +9,7 @@ from helix_dbos.messages import APPENDED, ASKED_WITH, HIDDEN, INTERRUPTED, Messa
 from helix_dbos.runtime.agents import LoadedAgent, Toolbox
 from helix_dbos.runtime.features.guards.chain import REFUSED
 from helix_dbos.session import outcomes
+from helix_dbos.session.fingerprints import of_tools
 from helix_dbos.session.ids import child_id
 from helix_dbos.session.model import Progress, Session
 from helix_dbos.session.planners.steps import parallel_groups
@@ -43,7 +44,6 @@ class SessionReplay:
             recording=recording,
             session=session,
             agent=agent,
-            first_agent=agent,
             deps=agents.deps,
             unchecked=unchecked,
         )
@@ -111,6 +111,7 @@ class SessionReplay:
                 place.differs(
                     "tools", f"The session was handed to '{session.active_agent}', which is not defined."
                 )
+            place.earlier_agents = list(filter(None, map(self._agents.named, session.earlier_agents)))
             place.agent, self._tools_chosen_in = taker, None
         agent = place.agent
         try:
@@ -135,6 +136,9 @@ class SessionReplay:
         self._check_forcing(demand)
         if ASKED_WITH in reply.metadata:
             self._asked_with = AskedWith.model_validate(reply.metadata[ASKED_WITH])
+        if self._asked_with and self._asked_with.tools not in (None, of_tools(toolbox.specs)):
+            self._tools_chosen_in = None  # The run may have been taken up again here, and have chosen anew.
+            toolbox = await self._prepare_agent()
         request = await todays_request(place, toolbox, demand)
         same = self._asked_with is not None and compare_digests(place, request, toolbox, self._asked_with)
         await check_request_guards(place, request, reply, compare=same)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from decimal import Decimal
 
 import pytest
 
@@ -49,6 +50,17 @@ async def test_an_approved_tool_that_is_no_longer_offered_does_not_run(serve):
     await helix.result("s")
     [row] = await tool_rows(helix, "s")
     assert "There is no such tool" in row.text
+
+
+async def test_an_edit_is_checked_against_the_type_of_a_chosen_tool(serve):
+    @tool(requires_approval=True, editable=["amount"])
+    async def pay(amount: Decimal) -> None:
+        pass
+
+    helix = await serve(agent_calling(Call("pay", {"amount": "90"}), tools=lambda ctx: [pay]))
+    [call] = (await helix.run("agent", "go", session_id="s")).pending
+    with pytest.raises(InvalidInputError, match="amount"):
+        await helix.approve("s", call.tool_call_id, arguments={"amount": "$50"})
 
 
 def chooser(url, *, name):

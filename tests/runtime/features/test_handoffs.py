@@ -1,16 +1,30 @@
 """One agent gives its session to another."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 
 import pytest
 from pydantic import BaseModel, Field
 
-from helix_dbos import Agent, Budget, Guard, Helix, InvalidInputError, ToolContext, tool
+from helix_dbos import (
+    Agent,
+    Budget,
+    Compaction,
+    Guard,
+    Helix,
+    Hooks,
+    InvalidInputError,
+    ToolContext,
+    remote_agent,
+    tool,
+)
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, history, tool_rows
-from tests.support.operating import echo
+from tests.support.operating import Gate, echo
 from tests.support.replicas import die
+from tests.support.serving import serving
 from tests.support.spending import PRICES, spender
+from tests.support.waiting import eventually
 from tests.support.windows import Windowed, long_lived, said
 
 
@@ -155,6 +169,104 @@ async def test_the_first_agents_request_guards_still_hold_after_a_handoff(app):
         async with app(agents=[handing_to(billing, guards=[Guard(request=redact)])]) as helix:
             await helix.run("triage", "go")
         assert billing.model.requests[0].instructions == "redacted"
+
+
+async def test_a_request_guard_still_holds_once_its_agent_has_handed_back(app):
+    def redact(ctx, request):
+        return replace(request, instructions=f"redacted by {ctx.agent_name}")
+
+    script = [Reply(calls=[Call("transfer_to_billing")]), Reply("unused"), Reply("back"), Reply("again")]
+    billing = handing_to("triage", name="billing", guards=[Guard(request=redact)])
+    triage = Agent("triage", model=ScriptedModel(script), handoffs=[billing])
+    for _ in range(2):
+        async with app(agents=[triage]) as helix:
+            await helix.run(triage, "go", session_id="s")
+    assert [request.instructions for request in triage.model.requests] == ["", *["redacted by billing"] * 2]
+
+
+async def test_the_first_agents_budget_function_keeps_its_own_context(serve):
+    seen = []
+    triage = handing_to(
+        saying("billing"), state_type=Ticket, budget=lambda ctx: seen.append((ctx.agent_name, ctx.state))
+    )
+    assert (await (await serve(triage)).run(triage, "go")).text == "billing here"
+    assert seen == [("triage", Ticket())] * 2
+
+
+@pytest.mark.parametrize("own_type", [None, Ticket])
+async def test_an_output_has_the_type_of_the_agent_that_gave_it(serve, own_type):
+    finish = Reply(calls=[Call("__finish__", {"refunds": 2})])
+    billing = Agent("billing", model=ScriptedModel(lambda messages: finish), output_type=Bill)
+    helix = await serve(handing_to(billing, output_type=own_type))
+    assert (await helix.run("triage", "go")).output == Bill(refunds=2)
+
+
+async def test_the_other_agent_hears_from_a_companion_and_reads_a_shortened_result(serve):
+    async def fetch() -> str:
+        return "word " * 5000
+
+    spawn = Call("spawn_companion", {"agent": "echo", "name": "helper", "message": "hi"})
+    billing = saying("billing")
+    options = {"tools": [fetch], "companions": [echo()], "compaction": Compaction(max_result_tokens=100)}
+    helix = await serve(agent_calling(spawn, "fetch", "transfer_to_billing", handoffs=[billing], **options))
+    await helix.run("agent", "go", session_id="s")
+    [companion] = await helix.sessions(parent_session_id="s")
+    await helix.result(companion.session_id)
+    await helix.run("agent", "Any news?", session_id="s")
+    last = billing.model.requests[-1]
+    assert any("echo hi" in message.text for message in last.messages)
+    assert [tool.name for tool in last.tools] == ["read_result"]
+
+
+async def test_hooks_and_edits_around_a_pause_go_by_the_agent_that_has_the_session(serve):
+    events = []
+
+    def hooks(name):
+        return Hooks(
+            on_agent_start=lambda ctx: events.append(f"{name} starts"),
+            on_agent_fail=lambda ctx: events.append(f"{name} fails"),
+        )
+
+    @tool(requires_approval=True, editable=["day"])
+    async def book(day: date) -> None:
+        pass
+
+    booking = Call("book", {"day": "2030-01-01"})
+    billing = Agent(
+        "billing",
+        model=ScriptedModel(lambda messages: Reply(calls=[booking])),
+        tools=[book],
+        hooks=hooks("billing"),
+    )
+    first = tool(lambda: None, name="check", requires_approval=True)
+    helix = await serve(
+        agent_calling(
+            "transfer_to_billing", "check", tools=[first], handoffs=[billing], hooks=hooks("triage")
+        )
+    )
+    [call] = (await helix.run("agent", "go", session_id="s")).pending
+    await helix.approve("s", call.tool_call_id)
+    [call] = (await helix.result("s")).pending
+    with pytest.raises(InvalidInputError, match="day"):
+        await helix.approve("s", call.tool_call_id, arguments={"day": "tomorrow"})
+    await helix.abort("s")
+    await eventually(lambda: len(events) == 3)
+    assert events == ["triage starts", "triage starts", "billing fails"]
+
+
+async def test_an_abort_reaches_the_other_agents_remote_child(serve, lab_database_url):
+    gate = Gate()
+    lab = await serve(gate.agent, url=lab_database_url)
+    async with serving(lab.asgi(allow_unauthenticated=True)) as url:
+        ask = Reply(calls=[Call("gated", {"message": "go"})])
+        billing = Agent(
+            "billing", model=ScriptedModel(lambda messages: ask), tools=[remote_agent("gated", url)]
+        )
+        helix = await serve(handing_to(billing))
+        await helix.start("triage", "go", session_id="s")
+        [child] = await eventually(lambda: gate.entered)
+        await helix.abort("s")
+        assert (await lab.result(child)).error.code == "framework_cancelled"
 
 
 @dataclass

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 import pytest
 
-from helix_dbos import Agent, Helix, Hooks, ProviderError, QueueLimits
-from helix_dbos.testing import Reply, ScriptedModel
+from helix_dbos import Agent, Helix, Hooks, ProviderError, QueueLimits, ToolContext
+from helix_dbos.testing import Call, Reply, ScriptedModel, replay
 from tests.support.agents import all_chunks, streamed_text
 from tests.support.operating import takeovers
 from tests.support.replicas import ledger
 from tests.support.waiting import eventually
-from tests.support.windows import Windowed, long_lived, said
+from tests.support.windows import Windowed, long_lived, said, summary_of
 
 HOUR = timedelta(hours=1)
 
@@ -106,6 +106,55 @@ async def test_an_outage_that_outlasts_retry_for_fails_the_run_which_can_be_retr
     assert (await helix.run("agent", "go", session_id="s")).error.code == "provider_unavailable"
     provider.failure = None
     assert (await (await helix.retry("s")).result()).text == "back"
+
+
+async def test_a_summary_that_the_run_cannot_do_without_is_waited_for_too(serve):
+    outage = iter(range(3))
+
+    def summariser(messages):
+        if next(outage, None) is not None:
+            raise ProviderError("It is down.", retry_after=0.01)
+        return summary_of(messages)
+
+    model = Windowed(3000, declared=False, summariser=summariser)
+    helix = await serve(long_lived(model, retry_for=HOUR, model_retries=0))
+    for topic in "abcdefghijkl":
+        assert (await helix.run("agent", said(topic), session_id="s")).text == "done"
+    assert len(model.summarised) > 3
+
+
+async def test_a_replica_that_leaves_does_not_cut_a_wait_short(serve, web, sql):
+    helix = await serve(Agent("agent", model=down(1000), retry_for=HOUR))
+    await helix.start("agent", "go", session_id="s")
+    await eventually(lambda: _is_queued(web))
+    due = sql("SELECT guarded_due_at FROM helix.agent_sessions")
+    sql(
+        "INSERT INTO helix.agent_replicas VALUES (gen_random_uuid(), now() - interval '1 hour', 2, 'gone', '{}')"
+    )
+    await eventually(lambda: not sql("SELECT FROM helix.agent_replicas WHERE version = 'gone'"))
+    assert sql("SELECT guarded_due_at FROM helix.agent_sessions") == due
+
+
+async def test_a_run_that_chose_its_tools_again_after_a_wait_replays_as_it_was(serve):
+    failures = iter([ProviderError("It is down.", retry_after=0.01)])
+
+    async def unlock(ctx: ToolContext) -> None:
+        ctx.state["unlocked"] = True
+
+    def script(messages):
+        if messages[-1].role == "user":
+            return Reply(calls=[Call("unlock")])
+        if failure := next(failures, None):
+            raise failure
+        return Reply("done")
+
+    agent = Agent(
+        "agent", model=ScriptedModel(script), tools=lambda ctx: [] if ctx.state else [unlock], retry_for=HOUR
+    )
+    helix = await serve(agent)
+    await helix.run(agent, "go", session_id="s")
+    [document] = [one async for one in helix.export(session_id="s")]
+    assert await replay(helix, document, agent) is None
 
 
 def waiting(url):

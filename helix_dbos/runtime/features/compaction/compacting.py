@@ -76,6 +76,7 @@ class _Compacting:
         view = await self._compactor.view()
         size = view.measure(self._overhead)
         if error := await self._compact(size, self._scope.agent.token_budget.within(size.tokens * 0.6)):
+            await self._scope.before_retry(error)
             raise ProviderError(
                 f"The history is too long, and could not be summarised. {error} {failure}",
                 code="provider_context_exceeded",

@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from helix_dbos.context import RunContext
 from helix_dbos.errors import AgentAlreadyRunningError, InvalidInputError, StaleStateError
 from helix_dbos.limits import Usage
 from helix_dbos.models import Model
@@ -17,7 +15,6 @@ from helix_dbos.runtime.features.compaction.summariser import NoSmallerError, Su
 from helix_dbos.runtime.features.guards.chain import Chain
 from helix_dbos.runtime.features.guards.requests import guarded_request
 from helix_dbos.runtime.features.money.billing import Billing
-from helix_dbos.runtime.run.user_code import call_typed, context_of
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.session.commits import commit_state
@@ -40,19 +37,13 @@ class OnDemand:
     async def compact(self, session_id: str) -> bool:
         session = (await load_existing(self.db, check_session_id(session_id), FOR_A_RUN)).session
         agent = await self._agent_of(session)
-
-        async def ask(what: str, function: Callable[..., Any]) -> Any:
-            context = context_of(RunContext, session, agent.state, self.settings.deps, session.state)
-            return await call_typed(what, agent.name, function, context)
-
-        async with agent.in_use(), self.billing.outside_a_run(session, ask) as meter:
-            await choose_models(agent, ask)
+        async with agent.in_use(), self.billing.outside_a_run(session) as meter:
+            await choose_models(agent, session, self.settings.deps)
             return await self._compact(session, agent, meter.wrap)
 
     async def _compact(self, session: Session, agent: LoadedAgent, wrap: Callable[[Model], Model]) -> bool:
-        guard = partial(
-            guarded_request, Chain(agent, self.agents[session.agent], session, self.settings.deps)
-        )
+        earlier = [self.agents[name] for name in session.earlier_agents if name in self.agents]
+        guard = partial(guarded_request, Chain(agent, earlier, session, self.settings.deps))
         summariser = Summariser(
             agent, session.id, trace_content=self.settings.trace_content, guard=guard, wrap=wrap
         )

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from helix_dbos.agent import Agent
+from helix_dbos.agent import Agent, reached_by_handoffs
 from helix_dbos.compaction import READ_RESULT
 from helix_dbos.errors import InvalidInputError, NotFoundError
 from helix_dbos.files import is_text
@@ -48,8 +49,10 @@ class ReadResultTool(Tool):
     pass
 
 
-def result_tools(agent: Agent[Any, Any]) -> list[Tool]:
-    if agent.compaction is None:
+def result_tools(agent: Agent[Any, Any], known: Mapping[str, Agent[Any, Any]]) -> list[Tool]:
+    """An agent that is handed a session needs the tool too, for the results that were shortened before."""
+    takers = (reached_by_handoffs(one, known) for one in known.values() if one.compaction and one.handoffs)
+    if agent.compaction is None and all(one.name != agent.name for reached in takers for one in reached):
         return []
     description = "Read or search an earlier tool result that was shortened or cleared."
     return [

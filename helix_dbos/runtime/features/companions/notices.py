@@ -23,7 +23,7 @@ from helix_dbos.values.json import dumps
 
 
 def plug_in(service: Service, scope: Scope) -> None:
-    if scope.agent.definition.companions:
+    if any(agent.definition.companions for agent in (scope.agent, *scope.earlier_agents)):
         roster = Roster(service, scope)
         scope.stages.begin_run.append(partial(_retry_aborted, roster))
         scope.stages.before_request.append(lambda forced: _deliver_notices(roster))

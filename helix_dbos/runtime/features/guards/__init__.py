@@ -10,7 +10,7 @@ from helix_dbos.runtime.run.scope import Scope
 
 
 def plug_in(scope: Scope) -> None:
-    if not (scope.agent.definition.guards or scope.first_agent.definition.guards):
+    if not any(agent.definition.guards for agent in (scope.agent, *scope.earlier_agents)):
         return
     chain, stages = Chain.of(scope), scope.stages
     if chain.has("reply") or chain.has("output"):  # A reply's text may itself be the output.

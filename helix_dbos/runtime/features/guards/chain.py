@@ -1,6 +1,6 @@
 """Passing a value through an agent's guards in order, and naming the one that stops it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -42,28 +42,28 @@ class Revision(Exception):
 class Chain:
     """One agent's guards, for one session.
 
-    After a handoff, the request guards of the session's `first_agent` follow them. What those keep from a provider
-    is still in the history.
+    After a handoff, the request guards of the `earlier_agents` follow them. What those keep from a provider is still
+    in the history.
     """
 
     agent: LoadedAgent
-    first_agent: LoadedAgent
+    earlier_agents: Sequence[LoadedAgent]
     session: Session
     deps: object
 
     @staticmethod
     def of(scope: Scope) -> "Chain":
-        return Chain(scope.agent, scope.first_agent, scope.session, scope.settings.deps)
+        return Chain(scope.agent, scope.earlier_agents, scope.session, scope.settings.deps)
 
     def has(self, kind: Kind) -> bool:
         return bool(self._functions(kind))
 
     def _functions(self, kind: Kind) -> list[tuple[LoadedAgent, Callable[..., Any]]]:
-        own = _functions_of(self.agent, kind)
-        first = _functions_of(self.first_agent, kind) if kind == "request" else []
-        return [(self.agent, one) for one in own] + [
-            (self.first_agent, one) for one in first if one not in own
-        ]
+        found = [(self.agent, function) for function in _functions_of(self.agent, kind)]
+        for agent in self.earlier_agents if kind == "request" else ():
+            known = [function for _, function in found]
+            found += [(agent, function) for function in _functions_of(agent, kind) if function not in known]
+        return found
 
     async def run(
         self,
@@ -82,7 +82,7 @@ class Chain:
         for agent, function in self._functions(kind):
             guard = f"The {kind} guard '{_name_of(function)}' of agent '{agent.name}'"
             context, given = (
-                context_of(RunContext, self.session, agent.state, self.deps, state),
+                context_of(RunContext, self.session, agent.state, self.deps, state, agent_name=agent.name),
                 give(value),
             )
             with _failures_named(guard, kind):

@@ -5,18 +5,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from helix_dbos.agent import Agent
 from helix_dbos.models import Model
-from helix_dbos.models.prices import Prices
 from helix_dbos.runtime.agents import LoadedAgent
-from helix_dbos.runtime.features.money.budgets import Allowance, budgets_of, may_have_budgets
+from helix_dbos.runtime.features.money.budgets import Allowance
 from helix_dbos.runtime.features.money.estimates import Typical
+from helix_dbos.runtime.features.money.holding import Holding
 from helix_dbos.runtime.features.money.meter import Meter
 from helix_dbos.runtime.features.money.reserving import Reserving
 from helix_dbos.runtime.run.scope import Scope
-from helix_dbos.runtime.run.user_code import AskFunction
+from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import Background, logged, through_outages
 from helix_dbos.session.effects.ledger import Bill
 from helix_dbos.session.model import Session
@@ -27,11 +25,11 @@ from helix_dbos.store.ownership import Lease
 
 class Billing:
     def __init__(
-        self, db: Database, prices: Prices, agents: Mapping[str, LoadedAgent], background: Background
+        self, db: Database, settings: Settings, agents: Mapping[str, LoadedAgent], background: Background
     ) -> None:
         self._db = db
-        self._prices = prices
-        self._agents = agents
+        self._prices = settings.prices
+        self._holding = Holding(db, agents, settings.deps)
         self._background = background
         self._typical = Typical()
         self._reserving = Reserving(db, background)
@@ -41,13 +39,11 @@ class Billing:
         meter = Meter(agent=scope.agent.name, prices=self._prices, record=bills.record)
         scope.stages.wrap_model.append(partial(bills.before_request, meter))
         scope.stages.let_go.append(bills.let_go)
-        if may_have_budgets(session, self._budgeting_agents(session)):
-            scope.stages.begin_run.append(
-                partial(self._hold_to_budgets, meter, session, scope.ask, bills.lease)
-            )
+        if self._holding.may_have_budgets(session):
+            scope.stages.begin_run.append(partial(self._hold_to_budgets, meter, session, bills.lease))
 
     @asynccontextmanager
-    async def outside_a_run(self, session: Session, ask: AskFunction) -> AsyncIterator[Meter]:
+    async def outside_a_run(self, session: Session) -> AsyncIterator[Meter]:
         """A meter whose bills are in the ledger by the end of the block."""
         writes: list[asyncio.Task[None]] = []
         meter = Meter(
@@ -55,22 +51,15 @@ class Billing:
             prices=self._prices,
             record=lambda bill, replied: writes.append(self.store(session, [bill])),
         )
-        await self._hold_to_budgets(meter, session, ask, None)
+        await self._hold_to_budgets(meter, session, None)
         try:
             yield meter
         finally:
             if writes:
                 await asyncio.wait(writes, timeout=self._db.timeout)
 
-    def _budgeting_agents(self, session: Session) -> list[Agent[Any, Any]]:
-        """A handoff takes no session out from under its own agent's budget."""
-        names = dict.fromkeys((session.agent, session.active_agent))
-        return [self._agents[name].definition for name in names if name in self._agents]
-
-    async def _hold_to_budgets(
-        self, meter: Meter, session: Session, ask: AskFunction, owner: Lease | None
-    ) -> None:
-        if budgets := await budgets_of(session, self._budgeting_agents(session), ask):
+    async def _hold_to_budgets(self, meter: Meter, session: Session, owner: Lease | None) -> None:
+        if budgets := await self._holding.budgets_of(session):
             meter.allowance = Allowance(
                 budgets=budgets,
                 agent=meter.agent,
@@ -111,9 +100,14 @@ class _RunBills:
         return meter.wrap(model)
 
     def let_go(self) -> None:
-        lost = not self._journal.open and self._session.owner is not None
+        lost = None
+        if not self._journal.open and self._session.owner is not None:
+            lost = self.lease
+        elif self._after and self._session.status == "completed":
+            # It has completed with no request, so the last owner was not making one either.
+            lost = replace(self.lease, epoch=self.lease.epoch - 1)
         if (waiting := self._waiting()) or lost:
-            self._billing.store(self._session, waiting, lost=self.lease if lost else None)
+            self._billing.store(self._session, waiting, lost=lost)
 
     def _waiting(self) -> list[Bill]:
         return [rider for rider in self._journal.riders if isinstance(rider, Bill)]

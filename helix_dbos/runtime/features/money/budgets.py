@@ -1,52 +1,27 @@
-"""Which budgets a session's requests are under, and getting a request its room in them."""
+"""Getting a request its room in the budgets that it is under."""
 
 import asyncio
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
 
-from helix_dbos.agent import Agent
 from helix_dbos.errors import HelixError
 from helix_dbos.limits import Usage
 from helix_dbos.models import ModelRequest
 from helix_dbos.models.prices import Prices
-from helix_dbos.money import Budget, checked_budgets
+from helix_dbos.money import Budget
 from helix_dbos.runtime.features.money.estimates import Typical
 from helix_dbos.runtime.features.money.reserving import Reserving
 from helix_dbos.runtime.features.usage_limits import no_price
-from helix_dbos.runtime.run.user_code import AskFunction
-from helix_dbos.session.model import Session
 from helix_dbos.store.ledger import Reservation, Verdict
 from helix_dbos.store.ownership import Lease
 from helix_dbos.values.dollars import EXACT, plain
 
-_BUDGETS = "budgets"
-"""The key under which a session hands its budgets down to its children."""
 _SURE_SHARE = Decimal("0.95")
 """An estimate is a little off either way, so a budget with this much of it left is not yet spent."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _WHEN = {"day": " a day", "month": " a month", "total": ""}
-
-
-def may_have_budgets(session: Session, agents: Iterable[Agent[Any, Any]]) -> bool:
-    return _BUDGETS in session.inherited or any(agent.budget is not None for agent in agents)
-
-
-async def budgets_of(
-    session: Session, agents: Iterable[Agent[Any, Any]], ask: AskFunction
-) -> frozenset[Budget]:
-    """These agents' budgets, and those of the session's parent. Of two with one name and period, the lower counts."""
-    budgets = [
-        Budget(name, usd=usd, period=period) for name, usd, period in session.inherited.get(_BUDGETS, ())
-    ]
-    for agent in agents:
-        given = await ask("budget function", agent.budget) if callable(agent.budget) else agent.budget
-        budgets += checked_budgets(given, f"What the budget function of agent '{agent.name}' returns")
-    lowest = {(one.name, one.period): one for one in sorted(budgets, key=lambda one: one.usd, reverse=True)}
-    session.handed_down[_BUDGETS] = [[one.name, plain(one.usd), one.period] for one in lowest.values()]
-    return frozenset(lowest.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +41,9 @@ class Allowance:
         """Wait while only other requests' reservations are in the way, since they may well cost less."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            expected, certain = self.typical.expected((self.agent, model), request)
+            expected, certain = self.typical.expected(self._kind(model), request)
             amount = self.prices.priced(model, expected).cost
-            least = amount if certain is expected else self.prices.priced(model, certain).cost
+            least = self.prices.priced(model, certain).cost
             if amount is None or least is None:
                 raise no_price(f"The model '{model}' has no price, so it cannot be held to a budget.")
             reservation = Reservation(
@@ -86,7 +61,11 @@ class Allowance:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def learn(self, model: str, request: ModelRequest, used: Usage) -> None:
-        self.typical.learn((self.agent, model), request, used)
+        self.typical.learn(self._kind(model), request, used)
+
+    def _kind(self, model: str) -> tuple[str, ...]:
+        """One tenant's long replies say nothing of another's, so the budgets' names are part of it."""
+        return self.agent, model, *sorted(budget.name for budget in self.budgets)
 
 
 def _spent(verdict: Verdict) -> HelixError:

@@ -1,6 +1,9 @@
 """Guessing a request's usage: before it is made, and when it is cut off."""
 
-from dataclasses import replace
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from helix_dbos.limits import Usage
 from helix_dbos.models import ModelRequest
@@ -8,7 +11,7 @@ from helix_dbos.session.tokens import estimate, latest_count, tokens_in
 from helix_dbos.values.json import dumps
 
 _GUESSED_OUTPUT_TOKENS = 500
-_WEIGHT_OF_LATEST = 0.2
+_SAMPLES = 10
 _MOST_REMEMBERED = 1000
 
 
@@ -29,35 +32,43 @@ def of_cut_request(request: ModelRequest, reported: Usage | None, streamed_token
     return replace(known, output_tokens=max(known.output_tokens, streamed_tokens), cost=None)
 
 
+@dataclass
+class _Recent:
+    output: deque[int] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    missed_input: deque[int] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    """By how many tokens a provider's count passed ours, in sessions' first requests."""
+
+
 class Typical:
-    """What this process has seen of each agent's requests to each model, as moving averages.
+    """What this process has seen of the latest requests of each kind.
 
     A reply's `max_tokens` says nothing of its size: it may be a thousand times that.
     """
 
     def __init__(self) -> None:
-        self._output: dict[tuple[str, str], float] = {}
-        self._missed_input: dict[tuple[str, str], float] = {}
-        """By how many tokens a provider's count passes ours, in a session's first request."""
+        self._recent: dict[Hashable, _Recent] = {}
 
-    def expected(self, key: tuple[str, str], request: ModelRequest) -> tuple[Usage, Usage]:
-        """What a request will probably use, and the part of that which is more than a guess."""
+    def expected(self, kind: Hashable, request: ModelRequest) -> tuple[Usage, Usage]:
+        """What a request will probably use, and the least that it is likely to."""
+        recent = self._recent.get(kind) or _Recent()
         sent, counted = input_of(request)
-        missed = 0 if counted else max(round(self._missed_input.get(key, 0)), -sent.input_tokens)
-        sent = replace(sent, input_tokens=sent.input_tokens + missed)
-        if key in self._output:
-            usual = replace(sent, output_tokens=round(self._output[key]))
-            return usual, usual
-        return replace(sent, output_tokens=_GUESSED_OUTPUT_TOKENS), sent
+        missed = [0] if counted else recent.missed_input or [0]
+        usual_output = round(fmean(recent.output or [_GUESSED_OUTPUT_TOKENS]))
+        least_output = min(recent.output, default=0)
+        if (
+            len(recent.output) < _SAMPLES // 2
+        ):  # A long reply or two must not have every later request refused.
+            least_output = min(least_output, _GUESSED_OUTPUT_TOKENS)
+        return _with(sent, round(fmean(missed)), usual_output), _with(sent, min(missed), least_output)
 
-    def learn(self, key: tuple[str, str], request: ModelRequest, used: Usage) -> None:
-        _average_in(self._output, key, used.output_tokens)
+    def learn(self, kind: Hashable, request: ModelRequest, used: Usage) -> None:
+        recent = self._recent[kind] = self._recent.pop(kind, _Recent())
+        if len(self._recent) > _MOST_REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+        recent.output.append(used.output_tokens)
         if latest_count(request.messages, 0) is None:
-            _average_in(self._missed_input, key, used.input_tokens - input_of(request)[0].input_tokens)
+            recent.missed_input.append(used.input_tokens - input_of(request)[0].input_tokens)
 
 
-def _average_in(averages: dict[tuple[str, str], float], key: tuple[str, str], latest: int) -> None:
-    before = averages.pop(key, latest)
-    averages[key] = before + _WEIGHT_OF_LATEST * (latest - before)
-    if len(averages) > _MOST_REMEMBERED:
-        del averages[next(iter(averages))]
+def _with(sent: Usage, more_input: int, output: int) -> Usage:
+    return replace(sent, input_tokens=max(sent.input_tokens + more_input, 0), output_tokens=output)

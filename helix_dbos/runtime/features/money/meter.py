@@ -83,7 +83,7 @@ class _Metered:
 
     def _bill(self, request_id: str, request: ModelRequest, seen: _Seen) -> None:
         meter, usage, allowance = self.meter, seen.usage, self.meter.allowance
-        if estimated := _was_cut_off(seen):
+        if estimated := _is_unreported(seen):
             guess = estimates.of_cut_request(request, usage, seen.characters // BYTES_PER_TOKEN)
             usage = meter.prices.priced(seen.model, guess)
         elif allowance and usage and seen.replied:
@@ -100,10 +100,10 @@ class _Metered:
             meter.record(bill, seen.replied)
 
 
-def _was_cut_off(seen: _Seen) -> bool:
+def _is_unreported(seen: _Seen) -> bool:
     """Whether the provider has billed more than it said. One that fails before it has sent anything bills nothing."""
-    if seen.replied:
-        return False
+    if seen.replied:  # Some of the servers that stand in for a provider report no usage at all.
+        return ":" in seen.model and not (seen.usage and (seen.usage.total_tokens or seen.usage.cost))
     if seen.usage is None:
         return seen.characters > 0 or not seen.failed
     # Some providers begin with the input's count and one token of output, and give the rest only at the end.

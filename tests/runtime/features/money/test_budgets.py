@@ -5,8 +5,19 @@ from decimal import Decimal
 
 import pytest
 
-from helix_dbos import Agent, Budget, Helix, HelixError, InvalidInputError, Price, ProviderError, UsageLimits
-from helix_dbos.testing import Reply, ScriptedModel
+from helix_dbos import (
+    Agent,
+    Budget,
+    Helix,
+    HelixError,
+    InvalidInputError,
+    Price,
+    ProviderError,
+    Usage,
+    UsageLimits,
+)
+from helix_dbos.testing import Call, Reply, ScriptedModel
+from tests.support.agents import agent_calling
 from tests.support.deployments import results
 from tests.support.replicas import die, ledger
 from tests.support.spending import CENT, PRICES, USED, delegating, spender, total
@@ -59,6 +70,48 @@ async def test_a_parents_budget_holds_its_children(serve):
     helix = await serve(delegating(spender(9, name="child"), budget=Budget("b", usd="0.03")), prices=PRICES)
     assert await outcomes(helix, 1, "parent") == [SPENT]
     assert (await total(helix)).usage.cost == 3 * CENT
+
+
+async def test_a_child_that_outlasts_its_parents_run_gets_the_limit_of_the_day(serve):
+    limit = {"usd": 100}
+    spawn = Call("spawn_companion", {"agent": "child", "name": "helper", "message": "go"})
+    agent = agent_calling(
+        spawn, companions=[spender(name="child")], budget=lambda ctx: Budget(f"for {ctx.agent_name}", **limit)
+    )
+    helix = await serve(agent, prices=PRICES)
+    await helix.run(agent, "go", session_id="s")
+    [child] = await helix.sessions(parent_session_id="s")
+    await helix.result(child.session_id)
+    limit["usd"] = 0
+    assert (
+        "'for agent' of $0" in (await (await helix.resume(child.session_id, "more")).result()).error.message
+    )
+    limit["usd"] = 100
+    assert (await (await helix.retry(child.session_id)).result()).text == "done"
+
+
+async def test_one_long_reply_has_nobody_refused_who_has_room_for_a_usual_one(serve):
+    def script(messages):
+        return Reply("done", usage=Usage(1, 10, 30_000 if messages[0].text == "long" else 10))
+
+    limits = {"acme": "2.2", "globex": "0.002"}
+    agent = Agent(
+        "agent",
+        model=ScriptedModel(script),
+        budget=lambda ctx: Budget(ctx.tenant_id, usd=limits[ctx.tenant_id]),
+    )
+    helix = await serve(agent, prices=PRICES)
+    await helix.run(agent, "long", tenant_id="acme")
+    assert [await outcomes(helix, 1, tenant_id=tenant) for tenant in limits] == [["completed"]] * 2
+
+
+async def test_a_provider_that_reports_no_usage_is_estimated_and_held(serve):
+    model = ScriptedModel([Reply("word " * 2000)], name="openai:gpt-4o")
+    helix = await serve(Agent("agent", model=model, budget=Budget("b", usd="0.02")))
+    assert await outcomes(helix, 2) == ["completed", SPENT]
+    spent = await total(helix)
+    assert spent.estimated_requests == 1
+    assert 2000 <= spent.usage.output_tokens < 4000
 
 
 async def test_a_summary_on_demand_is_held_to_the_budget(serve):

@@ -11,6 +11,7 @@ from helix_dbos import (
     Budget,
     Guard,
     Helix,
+    Hooks,
     InvalidInputError,
     Price,
     ProviderError,
@@ -198,6 +199,20 @@ async def test_a_kill_in_a_tool_bills_nothing_more_and_leaves_the_runs_cost_know
     assert (await run.result()).usage.cost == 5 * CENT
     spent = await total(web)
     assert (spent.usage.cost, spent.estimated_requests) == (5 * CENT, 0)
+
+
+def dying_as_it_completes(url, *, mortal):
+    agent = spender(hooks=Hooks(on_agent_complete=lambda event: mortal and die()))
+    return Helix(url, agents=[agent], prices=PRICES, failover_after=2)
+
+
+async def test_a_kill_after_the_last_reply_leaves_no_assumed_request(replicas, url, web, sql):
+    doomed = await replicas.start(dying_as_it_completes, url, mortal=True)
+    run = await web.start("agent", "go")
+    await doomed.exited()
+    await replicas.start(dying_as_it_completes, url, mortal=False)
+    await run.result()
+    await eventually(lambda: sql("SELECT estimated FROM helix.agent_ledger") == [(False,)])
 
 
 async def test_a_frozen_owner_replaces_the_assumed_request_with_its_own(replicas, url, web, sql):
