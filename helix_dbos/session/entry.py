@@ -36,6 +36,8 @@ class Entry:
     author: str | None = None
     replaces: str | None = None
     """The id of a user message. It and all after it are rewound, and this entry's message takes its place."""
+    last_seen: str | None = None
+    """The id of the last message that a chat page shows. The entry is refused if the history ends otherwise."""
     parent: ParentRun | None = None
     companion: str | None = None
     """The name under which the parent knows a new companion. Any other child is a sub-agent."""
@@ -60,6 +62,7 @@ class Entry:
         message_id: str | None = None,
         author: str | None = None,
         replaces: str | None = None,
+        last_seen: str | None = None,
     ) -> "Entry":
         """Raises `InvalidInputError` for anything that could not be stored."""
         if on_pending not in ("cancel", "reject"):
@@ -80,6 +83,7 @@ class Entry:
             message_id=optional_id(message_id, "The message id"),
             author=optional_id(author, "The author"),
             replaces=optional_id(replaces, "The message id"),
+            last_seen=optional_id(last_seen, "The last message's id"),
         )
 
     @staticmethod

@@ -11,6 +11,8 @@ from helix_dbos.messages import APPENDED, HIDDEN, INTERRUPTED, OUTPUT, SYNTHETIC
 from helix_dbos.results import RUNNING, PendingCall, RunInfo, Snapshot, Status
 from helix_dbos.values.json import Json, dumps
 
+CHANGED = "The chat has changed since this page read it, so nothing was done. Read it again."
+
 _REPLY = "reply-"
 
 
@@ -65,12 +67,7 @@ def own_call(call_id: str) -> str:
 
 def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
     """Split a history into turns. `runs` supply what messages do not say of how the earlier ones ended."""
-    groups: list[list[Message]] = []
-    for message in [*snapshot.messages, *snapshot.staged]:
-        if (message.role == "user" and not message.metadata.get(HIDDEN)) or message.metadata.get(APPENDED):
-            groups.append([message])
-        elif groups:
-            groups[-1].append(message)
+    groups = _grouped([*snapshot.messages, *snapshot.staged])
     by_id = {run.run_id: run for run in runs}
     turns: list[Turn] = []
     later: Message | None = None  # What opened the nearest later turn that a run has worked on.
@@ -89,6 +86,24 @@ def turn_answering(turns: Sequence[Turn], message_id: str) -> Turn | None:
     """The turn whose reply a message got. For one with no reply of its own, that is the next which has one."""
     since = dropwhile(lambda turn: message_id not in (turn.opening.id, turn.reply_id), turns)
     return next((turn for turn in since if turn.has_reply), None)
+
+
+def last_shown_id(messages: Sequence[Message]) -> str | None:
+    """The id of what a chat page shows last of an idle session: a reply, or an appended message that has none."""
+    if not (groups := _grouped(messages)):
+        return None
+    opening = groups[-1][0]
+    return opening.id if _only_appended(groups[-1]) else reply_id(opening.id, opening.run_id)
+
+
+def _grouped(messages: Sequence[Message]) -> list[list[Message]]:
+    groups: list[list[Message]] = []
+    for message in messages:
+        if (message.role == "user" and not message.metadata.get(HIDDEN)) or message.metadata.get(APPENDED):
+            groups.append([message])
+        elif groups:
+            groups[-1].append(message)
+    return groups
 
 
 def _turn(session_id: str, messages: list[Message]) -> Turn:

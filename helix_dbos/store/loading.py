@@ -33,8 +33,8 @@ from helix_dbos.values.json import Json, JsonObject, loads
 
 SQL = load_queries("loading")
 
-Extent: TypeAlias = Literal["all", "tail", "turn", "none"]
-"""How much of a history to load: all of it, what no summary stands for, its current turn, or none."""
+Extent: TypeAlias = Literal["all", "tail", "page", "turn", "none"]
+"""How much of a history to load: all, what no summary stands for, its last few turns, its current turn, or none."""
 
 FOR_A_RUN: Extent = "tail"
 
@@ -61,6 +61,14 @@ class Loaded:
     """The run that has the idempotency key asked about."""
 
 
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """`tag` changes with a session's history, its status and the mail that waits, but not with its timers."""
+
+    tag: str
+    stopping: bool
+
+
 async def load(
     db: Queryable,
     session_id: str,
@@ -69,14 +77,17 @@ async def load(
     idempotency_key: str | None = None,
     metadata: bool = False,
     since: str | None = None,
+    turns: int = 1,
 ) -> Loaded | None:
     """Read a session, or return `None` if there is none. A window with a gap or a bad row is refused.
 
     Its `metadata` is read only if asked for: a run has no use for it, and it may be large.
     A window of a `turn` goes back to the user's message `since`, if there is such a message.
+    A window of a `page` has this many `turns`.
     """
     named = {"id": session_id, "window": window, "idempotency_key": idempotency_key, "metadata": metadata}
-    if not (found := await query(db, "read the session", SQL["session"], **named, since=since)):
+    extent = {"since": since, "turns": turns, "before": None}
+    if not (found := await query(db, "read the session", SQL["session"], **named, **extent)):
         return None
     [row] = found
     check_session_format(session_id, row.format)
@@ -188,6 +199,33 @@ def _messages(session_id: str, row: Row) -> list[Message]:
             f"{problem}: {count} of its {row.message_count} messages are stored. Restore them."
         )
     return messages
+
+
+async def earlier_page(db: Queryable, session_id: str, turns: int, before: int) -> Window:
+    """This many turns before a position, and the message at that position."""
+    found = await query(
+        db, "read the history", SQL["earlier_page"], id=session_id, turns=turns, before=before
+    )
+    with decoding(f"The history of session '{session_id}'"):
+        messages = [rows.stored_message(session_id, loads(row.message)) for row in found]
+    return Window(session_id, messages, base=found[0].position if found else 0)
+
+
+async def revision(db: Queryable, session_id: str) -> Revision:
+    if not (found := await query(db, "read the session", SQL["revision"], id=session_id)):
+        raise no_session(session_id)
+    return Revision(digest([found[0].facts]), found[0].stopping)
+
+
+async def unfinished_text(db: Queryable, session: Session) -> str:
+    """What readers have been sent of a reply that its process did not live to finish."""
+    if (after := session.progress.unfinished.get(session.id)) is None:
+        return ""
+    found = await query(db, "read the reply so far", SQL["chunks_after"], key=session.key, after=after)
+    lines = (line for row in found for line in row.body.split("\n")[max(after + 1 - row.first_sequence, 0) :])
+    with decoding(f"The stream of session '{session.id}'"):
+        own = [chunk for chunk in map(loads, lines) if chunk.get("agentId", session.id) == session.id]
+        return "".join(chunk["delta"] for chunk in own if chunk["type"] == "text_delta")
 
 
 async def keyed_session_id(db: Queryable, entry: Entry, secret: str) -> str:

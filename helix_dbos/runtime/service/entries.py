@@ -22,6 +22,7 @@ from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
 from helix_dbos.session.planners.opening import EntryPlanner, new_session, not_theirs, refusal
+from helix_dbos.session.turns import CHANGED, last_shown_id
 from helix_dbos.store import loading
 from helix_dbos.store.app_transaction import AppTransaction
 from helix_dbos.store.database import Database
@@ -93,6 +94,7 @@ class Entries:
             if loaded is None and entry.kind != "start":
                 raise no_session(session_id)
             session = loaded.session if loaded else new_session(entry, session_id)
+            await self._check_last_seen(entry, session, transaction)
             try:
                 if session.stop is not None and session.owner is None and transaction is None:
                     await self.stops.carry_out(session_id)
@@ -105,9 +107,24 @@ class Entries:
                     raise
         raise StaleStateError(f"Session '{session_id}' kept changing. Read it again.")
 
+    async def _check_last_seen(
+        self, entry: Entry, session: Session, transaction: AppTransaction | None
+    ) -> None:
+        """The commit compares the session's version, so no write can come between this check and it."""
+        if entry.last_seen is None or session.running:  # A session that is running refuses any entry.
+            return
+        history = session.history
+        if history.base:  # A summary may stand for the message that opened the turn.
+            with before_any_write():
+                history = (
+                    await loading.load_existing(transaction or self.db, session.id, "turn")
+                ).session.history
+        if last_shown_id(history.messages) != entry.last_seen:
+            raise StaleStateError(CHANGED)
+
     async def _open_without_reading(self, entry: Entry, session_id: str) -> Started | None:
         """Try the entry on a session that is new, or whose last turn ended here."""
-        if entry.idempotency_key is not None or entry.rewinds:
+        if entry.idempotency_key is not None or entry.rewinds or entry.last_seen is not None:
             return None
         guess = self.recent.take(session_id) if entry.session_id else new_session(entry, session_id)
         if guess is None or (entry.metadata and guess.metadata is None):

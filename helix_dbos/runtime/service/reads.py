@@ -12,6 +12,7 @@ from helix_dbos.chunks import Chunk
 from helix_dbos.errors import (
     InvalidInputError,
     ResultTimeoutError,
+    StaleStateError,
     StreamDropError,
     StreamTruncatedError,
     no_session,
@@ -25,9 +26,11 @@ from helix_dbos.runtime.streams.feed import Feed, Watch
 from helix_dbos.runtime.streams.waiters import Waiters
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
+from helix_dbos.session.window import opens_turn
+from helix_dbos.store import loading
 from helix_dbos.store.database import Database
 from helix_dbos.store.files import made_whole
-from helix_dbos.store.loading import Extent, load, load_existing, may_have_turn
+from helix_dbos.store.loading import Extent, Loaded, Revision, load, load_existing, may_have_turn
 from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run, run_at
 from helix_dbos.values.json import JsonObject, check_session_id
 from helix_dbos.wire.frames import (
@@ -135,19 +138,25 @@ class Reads:
         """A snapshot with some of the history, as `load` has it, and without what is stored apart from that."""
         if (loaded := await load(self.db, check_session_id(session_id), window, since=since)) is None:
             raise no_session(session_id)
-        session = loaded.session
-        return Snapshot(
-            session_id=session.id,
-            run_id=session.run_id,
-            status=session.status,
-            messages=session.history.messages,
-            state=session.state,
-            pending=session.pending(),
-            stream_sequence=loaded.committed_head,
-            staged=list(filter(None, map(session.result_of, session.open_calls()))),
-            output=loaded.output,
-            error=loaded.error,
-        )
+        return _snapshot_of(loaded)
+
+    async def last_turns(self, session_id: str, turns: int) -> tuple[Snapshot, int]:
+        """A stored snapshot with the last turns of the history, and the position at which they begin."""
+        if (loaded := await load(self.db, session_id, "page", turns=turns)) is None:
+            raise no_session(session_id)
+        return _snapshot_of(loaded), loaded.session.history.base
+
+    async def turns_before(self, session_id: str, turns: int, before: int) -> tuple[Snapshot, int]:
+        """The same for the turns before such a position. The message that follows them is included."""
+        page = await loading.earlier_page(self.db, session_id, turns, before)
+        if page.end != before + 1 or not opens_turn(page.last):
+            raise StaleStateError(
+                "The history has changed since that page was read. Read it again from its end."
+            )
+        return replace(await self.stored_snapshot(session_id, "none"), messages=page.messages), page.base
+
+    async def revision(self, session_id: str) -> Revision:
+        return await loading.revision(self.db, session_id)
 
     async def questions(self, session_id: str) -> dict[str, PendingCall | None]:
         """Every call that a session has put to someone. One that no longer waits for its answer is `None`."""
@@ -285,3 +294,19 @@ class Reads:
                 if result.error
                 else End(result.status, result.output, result.state, result.usage.to_json())
             )
+
+
+def _snapshot_of(loaded: Loaded) -> Snapshot:
+    session = loaded.session
+    return Snapshot(
+        session_id=session.id,
+        run_id=session.run_id,
+        status=session.status,
+        messages=session.history.messages,
+        state=session.state,
+        pending=session.pending(),
+        stream_sequence=loaded.committed_head,
+        staged=list(filter(None, map(session.result_of, session.open_calls()))),
+        output=loaded.output,
+        error=loaded.error,
+    )

@@ -4,12 +4,26 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
-from helix_dbos.server.parsing import FIELD, HEADER, FileForm, Id, Received, RequestModel, refused_as
+from helix_dbos.results import Status
+from helix_dbos.server.parsing import (
+    FIELD,
+    HEADER,
+    CountText,
+    FileForm,
+    Id,
+    Received,
+    RequestModel,
+    checked_by,
+    refused_as,
+)
 from helix_dbos.values.json import Json, JsonObject, check_id, clean_text
-from helix_dbos.wire.model import Omittable
+from helix_dbos.wire.bodies import FileInfoBody
+from helix_dbos.wire.headers import from_header
+from helix_dbos.wire.model import Body, Omittable
 
 CLIENT_VERSION = "X-AI-SDK-Version"
 """A request header: the client's major version, which nothing else in a request tells."""
+MAX_TURNS = 200
 
 _Trigger: TypeAlias = Annotated[
     Literal["submit-message", "regenerate-message"],
@@ -56,6 +70,23 @@ class HistoryRequest(ChatRequest):
     files: FileForm = "inline"
 
 
+class ViewRequest(ChatRequest):
+    turns: CountText = Field(default=20, json_schema_extra={"minimum": 1, "maximum": MAX_TURNS})
+    before: CountText | None = Field(default=None, description="The `earlier` of the page after this one.")
+    unless: str | None = Field(
+        default=None, description="A revision. If it is still current, the answer is 204."
+    )
+
+
+class ChatStopRequest(ChatRequest):
+    last_message_id: Annotated[
+        Id | None,
+        HEADER,
+        checked_by(lambda value, name: check_id(from_header(value), name)),
+        Field(alias="X-Last-Message-Id", description="The page's last message. No later reply is stopped."),
+    ] = None
+
+
 class _ReplyRequest(ChatRequest):
     client_version: Annotated[str | None, HEADER, Field(alias=CLIENT_VERSION)] = Field(
         default=None, description="The client's major version. From 7, text is taken back."
@@ -68,6 +99,10 @@ class PostRequest(_ReplyRequest):
 
     trigger: _Trigger = "submit-message"
     message_id: Id | None = None
+    last_message_id: Id | None = Field(
+        default=None,
+        description="The page's last message before an edit or a regeneration. If the chat ends otherwise, 409.",
+    )
     # Only the message that the request is about is checked, once it has been found.
     messages: SkipValidation[list[UIMessage] | None] = None
     message: SkipValidation[UIMessage | None] = None
@@ -77,3 +112,32 @@ class ReplayRequest(_ReplyRequest):
     replay: str | None = Field(
         default=None, description="A message, whose turn's reply is sent even if it has ended."
     )
+
+
+class ChatMailBody(Body):
+    """A message that waits to join the history. `files` are its attachments' names, and `held` is a stop's doing."""
+
+    id: str
+    text: str
+    files: list[str]
+    author: str | None
+    held: bool
+
+
+class ChatFileBody(FileInfoBody):
+    """A file that a tool has put, and where to download it."""
+
+    url: str
+
+
+class ChatViewBody(Body):
+    """Some turns of a chat, and how it stands. `earlier` is null if they are its first. A new chat has no status."""
+
+    revision: str
+    status: SkipValidation[Status] | None = None
+    run_id: str | None = None
+    stopping: bool = False
+    messages: list[UIMessage] = Field(default_factory=list)
+    earlier: str | None = None
+    waiting: list[ChatMailBody] = Field(default_factory=list)
+    files: list[ChatFileBody] = Field(default_factory=list)

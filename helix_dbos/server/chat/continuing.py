@@ -173,7 +173,7 @@ async def _take_up(caller: Caller, session: SessionInfo, request: Continue) -> E
     before = await _read(caller, request)
     if before.turn is None or not before.current:
         raise StaleStateError("Only a chat's latest reply can be continued. Reload the chat.")
-    started = await caller.enter(kind, session)
+    started = await caller.enter(kind, session, last_seen=before.turn.reply_id)
     writer = writer_for(caller, request.message_id, request.calls)
     write_steps(writer, before.turn, first=len(before.turn.steps))
     return following(caller, writer, before.turn.opening.id, started.run_id, started.start_sequence)

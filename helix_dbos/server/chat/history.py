@@ -18,9 +18,9 @@ def ui_messages(turns: Sequence[Turn]) -> list[UIMessage]:
     """
     messages = []
     for turn in turns:
-        messages.append(_opening(turn.opening))
+        messages.append(ui_opening(turn.opening))
         if turn.has_reply and not turn.running:
-            messages.append(_reply(turn))
+            messages.append(ui_reply(turn))
         elif turn.running and turn.opening.role == "assistant":
             # Older clients would resume into a copy of the appended message, so they get an empty one to fill.
             metadata = {"status": "active", "error": None}
@@ -28,14 +28,14 @@ def ui_messages(turns: Sequence[Turn]) -> list[UIMessage]:
     return [UIMessage.model_validate(message) for message in messages]
 
 
-def _opening(message: Message) -> JsonObject:
-    parts = [_said_part(part) for part in message.parts if isinstance(part, Text | File)]
+def ui_opening(message: Message) -> JsonObject:
+    parts = [ui_part(part) for part in message.parts if isinstance(part, Text | File)]
     facts = {"author": message.author, "appended": message.metadata.get(APPENDED)}
     known = {name: fact for name, fact in facts.items() if fact}
     return {"id": message.id, "role": message.role, **({"metadata": known} if known else {}), "parts": parts}
 
 
-def _said_part(part: Text | File) -> JsonObject:
+def ui_part(part: Text | File) -> JsonObject:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     url = part.url or f"data:{part.media_type};base64,{base64.b64encode(part.data or b'').decode()}"
@@ -43,10 +43,12 @@ def _said_part(part: Text | File) -> JsonObject:
     return {"type": "file", "mediaType": part.media_type, "url": url, **named}
 
 
-def _reply(turn: Turn) -> JsonObject:
+def ui_reply(turn: Turn) -> JsonObject:
+    """A turn's reply or, while it is under way, the steps that are stored."""
     writer = Writer(turn.reply_id)
     write_steps(writer, turn)
-    write_ending(writer, turn)
+    if not turn.running:
+        write_ending(writer, turn)
     metadata: JsonObject = {}
     parts: list[JsonObject] = []
     calls: dict[str, JsonObject] = {}

@@ -39,6 +39,8 @@ class Send:
     said: Said | None
     target: str | None
     regenerate: bool
+    last_seen: str | None = None
+    """The message that the page took for the chat's last, if it says."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,7 +102,7 @@ def read_request(request: PostRequest) -> Send | Continue:
     """Understand a request, or raise `InvalidInputError` naming the field at fault."""
     regenerate, target = request.trigger == "regenerate-message", request.message_id
     if regenerate and request.messages is None and request.message is None:
-        return Send(said=None, target=target, regenerate=True)
+        return Send(said=None, target=target, regenerate=True, last_seen=request.last_message_id)
     path, subject = _subject(request, None if regenerate else target)
     message = parse(UIMessage, subject, path)
     if message.role != "user" and (regenerate or message.role != "assistant"):
@@ -113,7 +115,12 @@ def read_request(request: PostRequest) -> Send | Continue:
             raise InvalidInputError(f"{path}.parts holds {len(answers)} answers; the most is {MAX_ANSWERS}.")
         return Continue(message.id, calls, answers)
     said = Said(message.id, _content(parts, path))
-    return Send(said=said, target=message.id if regenerate else target, regenerate=regenerate)
+    return Send(
+        said=said,
+        target=message.id if regenerate else target,
+        regenerate=regenerate,
+        last_seen=request.last_message_id,
+    )
 
 
 def _subject(request: PostRequest, target: str | None) -> tuple[str, object]:

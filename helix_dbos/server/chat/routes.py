@@ -1,16 +1,25 @@
-"""The four routes that a `useChat` page talks to."""
+"""The routes that a `useChat` page talks to."""
 
 from contextlib import suppress
 from dataclasses import replace
 
-from helix_dbos.errors import HelixError
+from helix_dbos.errors import AgentAlreadyRunningError, HelixError, StaleStateError
 from helix_dbos.results import RUNNING, SessionInfo
-from helix_dbos.server.chat.bodies import ChatRequest, HistoryRequest, PostRequest, ReplayRequest, UIMessage
+from helix_dbos.server.chat.bodies import (
+    ChatStopRequest,
+    ChatViewBody,
+    HistoryRequest,
+    PostRequest,
+    ReplayRequest,
+    UIMessage,
+    ViewRequest,
+)
 from helix_dbos.server.chat.continuing import continue_reply
 from helix_dbos.server.chat.history import ui_messages
 from helix_dbos.server.chat.requests import Send, read_request
 from helix_dbos.server.chat.sending import send_message
 from helix_dbos.server.chat.streams import awaited, read_all_turns, read_turns, replayed
+from helix_dbos.server.chat.view import check_view, read_view
 from helix_dbos.server.files import with_links
 from helix_dbos.server.gate import Caller
 from helix_dbos.server.origins import check_origin
@@ -22,14 +31,19 @@ from helix_dbos.session.turns import turn_answering
 from helix_dbos.wire.bodies import SessionBody
 
 _STOP_SECONDS = 2
+_NEW = "new"
+"""The revision of a chat that does not exist yet."""
 
 
 async def chat(caller: Caller, request: PostRequest) -> EventStream:
     """Send a message or answers, and stream the reply."""
     asked = read_request(request)
-    if isinstance(asked, Send):
-        return await send_message(caller, asked)
-    return await continue_reply(caller, asked)
+    try:
+        return await (
+            send_message(caller, asked) if isinstance(asked, Send) else continue_reply(caller, asked)
+        )
+    except AgentAlreadyRunningError:  # A page may show this to a customer, who knows nothing of sessions.
+        raise AgentAlreadyRunningError("A reply is still being written. Wait for it, or stop it.") from None
 
 
 async def chat_stream(caller: Caller, request: ReplayRequest) -> EventStream | NoContent:
@@ -61,17 +75,40 @@ async def chat_messages(caller: Caller, request: HistoryRequest) -> list[UIMessa
     )
 
 
-async def chat_stop(caller: Caller, request: ChatRequest) -> SessionBody:
+async def chat_view(caller: Caller, request: ViewRequest) -> ChatViewBody | NoContent:
+    """The last turns of a chat, with its status, its waiting messages and its files."""
+    check_view(request)
+    if await _readable(caller) is None:
+        return NoContent() if request.unless == _NEW else ChatViewBody(revision=_NEW)
+    # Read first, so that a change during the other reads makes the page ask again.
+    revision = await caller.service.reads.revision(caller.session_id)
+    return (
+        NoContent()
+        if request.unless == revision.tag
+        else await read_view(caller, request, revision.tag, stopping=revision.stopping)
+    )
+
+
+async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     """Interrupt the reply."""
     if not sends_json(caller.request):
         check_origin(caller.request)
     session = await caller.admit("stop")
+    if request.last_message_id is not None:
+        await _check_latest(caller, request.last_message_id)
     await caller.service.stops.request(request.id, Stop("interrupt"))
     with suppress(
         HelixError
     ):  # The run gets a moment to end, so that the page's next message is not refused.
         await caller.service.reads.result(request.id, run_id=session.run_id, timeout=_STOP_SECONDS)
     return SessionBody(session_id=request.id)
+
+
+async def _check_latest(caller: Caller, message_id: str) -> None:
+    """A stop may have been on its way for long, and must not end a reply that its sender never saw."""
+    _, turns = await read_turns(caller)
+    if not any(message_id in (turn.opening.id, turn.reply_id) for turn in turns[-1:]):
+        raise StaleStateError("That reply has ended already, so nothing was stopped.")
 
 
 async def _readable(caller: Caller) -> SessionInfo | None:
@@ -86,5 +123,6 @@ ROUTES = [
     Route("POST", "/chat", chat),
     Route("GET", "/chat/{id:path}/stream", chat_stream),
     Route("GET", "/chat/{id:path}/messages", chat_messages),
+    Route("GET", "/chat/{id:path}/view", chat_view),
     Route("POST", "/chat/{id:path}/stop", chat_stop),
 ]

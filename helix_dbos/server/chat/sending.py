@@ -22,7 +22,7 @@ from helix_dbos.server.gate import Caller
 from helix_dbos.server.inputs import check_file_url
 from helix_dbos.server.responses import EventStream
 from helix_dbos.session.mail import Mail
-from helix_dbos.session.turns import Turn, reply_id, turns_of
+from helix_dbos.session.turns import CHANGED, Turn, reply_id, turns_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,30 +31,38 @@ class Begin:
 
     said: Said
     replaces: Turn | None = None
+    last_seen: str | None = None
 
 
 def decide(send: Send, turns: Sequence[Turn]) -> Begin | Turn:
     """The turn to begin or, for a message that is already stored, the one that it began."""
     by_id = {turn.opening.id: turn for turn in turns}
     if send.said is None:
-        turn = _named(turns, send.target)
-        return Begin(Said(turn.opening.id, turn.opening.parts), turn)
+        turn = _named(turns, send)
+        return Begin(Said(turn.opening.id, turn.opening.parts), turn, send.last_seen)
     stored = by_id.get(send.said.id)
     if stored is None:
-        return Begin(send.said, by_id.get(send.target or ""))
+        if send.target in by_id:
+            return Begin(send.said, by_id[send.target], send.last_seen)
+        # A page's very last message may never have arrived. One that had a reply has been removed.
+        if send.target is not None and send.last_seen not in (None, send.target):
+            raise StaleStateError(REMOVED)
+        return Begin(send.said)
     if stored.opening.parts == send.said.parts and not send.regenerate:
         return stored
     if send.target != send.said.id:
         raise InvalidInputError(
             f"The message id {send.said.id!r} is stored with other content. To edit it, name it in messageId."
         )
-    return Begin(send.said, stored)
+    return Begin(send.said, stored, send.last_seen)
 
 
-def _named(turns: Sequence[Turn], message_id: str | None) -> Turn:
+def _named(turns: Sequence[Turn], send: Send) -> Turn:
     for turn in reversed(turns):
-        if message_id in (None, turn.opening.id, turn.reply_id):
+        if send.target in (None, turn.opening.id, turn.reply_id):
             return turn
+    if send.last_seen is not None:
+        raise StaleStateError(CHANGED)
     raise NotFoundError("This chat has no such message to regenerate.")
 
 
@@ -101,7 +109,7 @@ async def _turns_named(caller: Caller, send: Send) -> tuple[Snapshot, list[Turn]
     is_new = ids and not await reads.may_have_turn(caller.session_id, ids)
     snapshot = await reads.stored_snapshot(caller.session_id, "none" if is_new else "all")
     turns = [turn for turn in turns_of(snapshot) if turn.opening.role == "user"]
-    named = [turn for turn in turns if turn.opening.id in ids] if ids else [_named(turns, send.target)]
+    named = [turn for turn in turns if turn.opening.id in ids] if ids else [_named(turns, send)]
     openings = await caller.service.files.attached(caller.session_id, [turn.opening for turn in named])
     return snapshot, [replace(turn, opening=opening) for turn, opening in zip(named, openings, strict=True)]
 
@@ -183,6 +191,7 @@ async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin:
         message_id=said.id,
         author=_author_of(caller, begin),
         replaces=old and old.opening.id,
+        last_seen=begin.last_seen,
         idempotency_key=key,
     )
     if started.repeated:

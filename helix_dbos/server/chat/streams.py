@@ -8,6 +8,7 @@ from helix_dbos.errors import NotFoundError, RunStartRejectedError, StaleStateEr
 from helix_dbos.results import MAX_PAGE, RunInfo, Snapshot
 from helix_dbos.server.chat.bodies import CLIENT_VERSION
 from helix_dbos.server.chat.feeding import Follower, write_ending, write_steps
+from helix_dbos.server.chat.outages import with_outage_notices
 from helix_dbos.server.chat.requests import HeldCall
 from helix_dbos.server.chat.writer import Writer, error_chunks
 from helix_dbos.server.gate import Caller
@@ -36,16 +37,16 @@ async def read_turns(caller: Caller, message_id: str | None = None) -> tuple[Sna
     if message_id is None or any(
         message_id in (turn.opening.id, turn.reply_id) for turn in turns_of(snapshot)
     ):
-        return snapshot, await _with_endings(caller, snapshot)
+        return snapshot, await with_endings(caller, snapshot)
     return await read_all_turns(caller)
 
 
 async def read_all_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
     snapshot = await caller.service.reads.stored_snapshot(caller.session_id)
-    return snapshot, await _with_endings(caller, snapshot)
+    return snapshot, await with_endings(caller, snapshot)
 
 
-async def _with_endings(caller: Caller, snapshot: Snapshot) -> list[Turn]:
+async def with_endings(caller: Caller, snapshot: Snapshot) -> list[Turn]:
     """Only their runs say how the earlier turns ended."""
     if len(turns := turns_of(snapshot)) <= 1:
         return turns
@@ -167,7 +168,7 @@ def _encoded(chunks: list[JsonObject]) -> bytes:
 
 def _response(caller: Caller, events: _Events) -> EventStream:
     return EventStream(
-        events,
+        with_outage_notices(caller, events),
         heartbeat=caller.gate.heartbeat,
         farewell=_encoded(error_chunks(failure_of(_LET_GO).body)),
         headers={"X-Vercel-AI-UI-Message-Stream": "v1"},

@@ -1,9 +1,18 @@
 -- An entry may run these in the app's own transaction, through SQLAlchemy. That takes no :: after a parameter,
 -- and its drivers decode JSON in different ways, so casts are spelled out and JSON is selected as text.
 
+-- name: page_start
+-- Where the last `turns` turns before the position `before` begin. A hidden or an appended message begins no page.
+-- This does without agent_facts, which the first release leaves behind, and without parsing a body, which may hold NUL.
+coalesce((SELECT position FROM {schema}.agent_messages
+    WHERE session = s.key AND position < coalesce(CAST(%(before)s AS bigint), s.message_count) AND role = 'user'
+        AND strpos(body::text, '"helixHidden"') = 0 AND strpos(body::text, '"helixAppended"') = 0
+    ORDER BY position DESC OFFSET CAST(%(turns)s AS integer) - 1 LIMIT 1), 0)
+
 -- name: session
 -- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
 -- those from the user's message `since` on. If there is no such message, that is the current turn's.
+-- 'page' is for those of the last `turns` turns.
 SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.tenant_id, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
     EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
@@ -39,8 +48,27 @@ LATERAL (SELECT CASE
                 WHERE session = s.key AND kind = 'turn' AND name = CAST(%(since)s AS text) LIMIT 1),
             (SELECT max(position) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn'), 0)
     WHEN CAST(%(window)s AS text) = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
-    ELSE 0 END AS base) w
+    WHEN CAST(%(window)s AS text) = 'page' THEN {page_start}
+    ELSE 0 END AS base OFFSET 0) w
 WHERE s.id = %(id)s;
+
+-- name: earlier_page
+-- Some turns, and the message at `before`, which follows them.
+SELECT position, to_json(m)::text AS message
+FROM (SELECT key, {page_start} AS start FROM {schema}.agent_sessions s WHERE id = %(id)s OFFSET 0) page
+JOIN {schema}.agent_messages m ON m.session = page.key AND position BETWEEN page.start AND CAST(%(before)s AS bigint)
+ORDER BY position;
+
+-- name: revision
+-- Mail and stops leave the version alone, so they are counted in beside it.
+SELECT stop IS NOT NULL AS stopping, json_build_array(key, version, status, stop IS NOT NULL, ARRAY(
+    SELECT m.key || ' ' || held FROM {schema}.agent_mail m
+    WHERE session = s.key AND body IS NOT NULL AND NOT timer ORDER BY m.key))::text AS facts
+FROM {schema}.agent_sessions s WHERE id = %(id)s;
+
+-- name: chunks_after
+SELECT first_sequence, body FROM {schema}.agent_chunks
+WHERE session = %(key)s AND last_sequence > %(after)s ORDER BY last_sequence;
 
 -- name: usage_since_commit
 -- The chunks that may have counted usage since the last commit, and that commit's own record of it.
