@@ -8,7 +8,7 @@ from itertools import dropwhile
 
 from helix_dbos.errors import HelixError
 from helix_dbos.messages import APPENDED, HIDDEN, INTERRUPTED, OUTPUT, SYNTHETIC, Message
-from helix_dbos.results import RUNNING, PendingCall, RunInfo, Snapshot, Status
+from helix_dbos.results import RUNNING, PendingCall, Snapshot, Status
 from helix_dbos.values.json import Json, dumps
 
 CHANGED = "The chat has changed since this page read it, so nothing was done. Read it again."
@@ -51,6 +51,16 @@ class Turn:
         return {call.tool_call_id: at for at, step in enumerate(self.steps) for call in step.calls}
 
 
+@dataclass(frozen=True, slots=True)
+class RunEnding:
+    """All that a turn needs to know of a run."""
+
+    run_id: str
+    status: Status
+    output: Json
+    error: HelixError | None
+
+
 def reply_id(user_message_id: str, first_run_id: str | None) -> str:
     """A reply's id. It lasts through pauses and retries; an edit or a regeneration makes a new one."""
     return _REPLY + hashlib.sha256(dumps([user_message_id, first_run_id])).hexdigest()[:24]
@@ -65,7 +75,7 @@ def own_call(call_id: str) -> str:
     return call_id.partition(".")[0]
 
 
-def turns_of(snapshot: Snapshot, runs: Sequence[RunInfo] = ()) -> list[Turn]:
+def turns_of(snapshot: Snapshot, runs: Sequence[RunEnding] = ()) -> list[Turn]:
     """Split a history into turns. `runs` supply what messages do not say of how the earlier ones ended."""
     groups = _grouped([*snapshot.messages, *snapshot.staged])
     by_id = {run.run_id: run for run in runs}
@@ -128,7 +138,7 @@ def _as_it_stands(turn: Turn, snapshot: Snapshot) -> Turn:
     )
 
 
-def _as_it_ended(turn: Turn, last: Message, later: Message | None, runs: Mapping[str, RunInfo]) -> Turn:
+def _as_it_ended(turn: Turn, last: Message, later: Message | None, runs: Mapping[str, RunEnding]) -> Turn:
     steps = turn.steps
     if finished := next((row for row in turn.results.values() if row.metadata.get(OUTPUT)), None):
         return replace(turn, output=finished.tool_result.result)

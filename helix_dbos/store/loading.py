@@ -25,6 +25,7 @@ from helix_dbos.session.formats import (
 from helix_dbos.session.ids import digest
 from helix_dbos.session.model import Progress, Question, Session, Stop
 from helix_dbos.session.stream import NewChunk
+from helix_dbos.session.turns import RunEnding
 from helix_dbos.session.window import Fact, FactKind, Window
 from helix_dbos.store import rows
 from helix_dbos.store.database import Queryable, Row, query
@@ -209,6 +210,16 @@ async def earlier_page(db: Queryable, session_id: str, turns: int, before: int) 
     with decoding(f"The history of session '{session_id}'"):
         messages = [rows.stored_message(session_id, loads(row.message)) for row in found]
     return Window(session_id, messages, base=found[0].position if found else 0)
+
+
+async def run_endings(db: Queryable, session_id: str, run_ids: Collection[str]) -> list[RunEnding]:
+    found = await query(db, "read the runs", SQL["run_endings"], id=session_id, runs=list(run_ids))
+    with decoding("A run"):
+        check_row_format(max((row.format for row in found), default=0))
+        return [
+            RunEnding(row.id, row.status, *rows.output_and_error(row.outcome and loads(row.outcome)))
+            for row in found
+        ]
 
 
 async def revision(db: Queryable, session_id: str) -> Revision:

@@ -26,6 +26,7 @@ from helix_dbos.runtime.streams.feed import Feed, Watch
 from helix_dbos.runtime.streams.waiters import Waiters
 from helix_dbos.runtime.tasks import through_outages
 from helix_dbos.session.ids import is_uuid
+from helix_dbos.session.turns import RunEnding
 from helix_dbos.session.window import opens_turn
 from helix_dbos.store import loading
 from helix_dbos.store.database import Database
@@ -154,6 +155,11 @@ class Reads:
                 "The history has changed since that page was read. Read it again from its end."
             )
         return replace(await self.stored_snapshot(session_id, "none"), messages=page.messages), page.base
+
+    async def endings(self, snapshot: Snapshot) -> list[RunEnding]:
+        """How the runs that wrote a snapshot's messages ended."""
+        run_ids = {message.run_id for message in snapshot.messages if message.run_id}
+        return await loading.run_endings(self.db, snapshot.session_id, run_ids)
 
     async def revision(self, session_id: str) -> Revision:
         return await loading.revision(self.db, session_id)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from helix_dbos.errors import NotFoundError, RunStartRejectedError, StaleStateError, StreamDropError
-from helix_dbos.results import MAX_PAGE, RunInfo, Snapshot
+from helix_dbos.results import Snapshot
 from helix_dbos.server.chat.bodies import CLIENT_VERSION
 from helix_dbos.server.chat.feeding import Follower, write_ending, write_steps
 from helix_dbos.server.chat.outages import with_outage_notices
@@ -50,13 +50,7 @@ async def with_endings(caller: Caller, snapshot: Snapshot) -> list[Turn]:
     """Only their runs say how the earlier turns ended."""
     if len(turns := turns_of(snapshot)) <= 1:
         return turns
-    ids = list({message.run_id for message in snapshot.messages if message.run_id})
-    runs: list[RunInfo] = []
-    for first in range(0, len(ids), MAX_PAGE):
-        runs += await caller.service.lists.runs(
-            caller.session_id, limit=MAX_PAGE, among=ids[first : first + MAX_PAGE]
-        )
-    return turns_of(snapshot, runs)
+    return turns_of(snapshot, await caller.service.reads.endings(snapshot))
 
 
 async def reply_to(caller: Caller, message_id: str) -> tuple[Snapshot, Turn]:

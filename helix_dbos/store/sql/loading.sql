@@ -4,10 +4,14 @@
 -- name: page_start
 -- Where the last `turns` turns before the position `before` begin. A hidden or an appended message begins no page.
 -- This does without agent_facts, which the first release leaves behind, and without parsing a body, which may hold NUL.
-coalesce((SELECT position FROM {schema}.agent_messages
-    WHERE session = s.key AND position < coalesce(CAST(%(before)s AS bigint), s.message_count) AND role = 'user'
-        AND strpos(body::text, '"helixHidden"') = 0 AND strpos(body::text, '"helixAppended"') = 0
-    ORDER BY position DESC OFFSET CAST(%(turns)s AS integer) - 1 LIMIT 1), 0)
+-- It steps back by key, as Postgres would read and sort a whole history that it took for a short one.
+(WITH RECURSIVE walk (place, turns) AS (
+    SELECT least(CAST(%(before)s AS bigint), s.message_count), 0
+    UNION ALL SELECT place - 1, turns + coalesce((
+        SELECT CAST(role = 'user' AND strpos(body::text, '"helixHidden"') + strpos(body::text, '"helixAppended"') = 0 AS integer)
+        FROM {schema}.agent_messages WHERE session = s.key AND position = place - 1), 0)
+    FROM walk WHERE place > 0 AND turns < CAST(%(turns)s AS integer)
+) SELECT CAST(min(place) AS integer) FROM walk)
 
 -- name: session
 -- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
@@ -54,10 +58,18 @@ WHERE s.id = %(id)s;
 
 -- name: earlier_page
 -- Some turns, and the message at `before`, which follows them.
-SELECT position, to_json(m)::text AS message
-FROM (SELECT key, {page_start} AS start FROM {schema}.agent_sessions s WHERE id = %(id)s OFFSET 0) page
-JOIN {schema}.agent_messages m ON m.session = page.key AND position BETWEEN page.start AND CAST(%(before)s AS bigint)
-ORDER BY position;
+SELECT m.position, to_json(m)::text AS message
+FROM (SELECT key, {page_start} AS start FROM {schema}.agent_sessions s WHERE id = %(id)s OFFSET 0) page, LATERAL (
+    SELECT * FROM {schema}.agent_messages
+    WHERE session = page.key AND position BETWEEN page.start AND CAST(%(before)s AS bigint) OFFSET 0) m
+ORDER BY m.position;
+
+-- name: run_endings
+-- Each is found by its id alone, so that no plan goes through all of the session's runs.
+SELECT r.id::text, coalesce(r.status, s.status) AS status, r.outcome::text, r.format
+FROM {schema}.agent_sessions s, unnest(CAST(%(runs)s AS uuid[])) asked (id),
+    LATERAL (SELECT * FROM {schema}.agent_runs WHERE id = asked.id LIMIT 1) r
+WHERE s.id = %(id)s AND r.session = s.key;
 
 -- name: revision
 -- Mail and stops leave the version alone, so they are counted in beside it.
