@@ -7,12 +7,13 @@ from helix_dbos.testing import Call, Reply, ScriptedModel
 
 HELP = (
     "I am a script, not a model, so I know only a few things. Ask me to refund order 1042, "
-    "when it will arrive, or about the returns policy."
+    "when it will arrive, for a return label, for a reminder, or about the returns policy."
 )
 POLICY = (
-    "You can return anything within 30 days of its delivery, for any reason, and it costs you nothing. "
-    "Put the item back in its box if you still have that, or in any other that will protect it. "
-    "We send you a label by email, and a courier collects the parcel on a day that you choose.\n\n"
+    "You can return anything within **30 days** of its delivery, for any reason, and it costs you nothing.\n\n"
+    "1. Put the item back in its box if you still have that, or in any other that will protect it.\n"
+    "2. We send you a label by email.\n"
+    "3. A courier collects the parcel on a day that you choose.\n\n"
     "Once it reaches us we check it on the same day, and the money goes back the way it came. "
     "Cards take about three working days to show it. If something arrived broken, do not send it back: "
     "a photo is enough, and we will replace it or refund it, whichever you prefer.\n\n"
@@ -36,6 +37,12 @@ def reply(messages: list[Message]) -> Reply:
         return say(POLICY.removeprefix(so_far))
     if "policy" in asked:
         return say(POLICY)
+    if "reminder is due" in asked:
+        return say("Here is the reminder that you asked for.")
+    if "remind" in asked:
+        return say("", Call("remind", {"seconds": int(number[0]) if number else 10}))
+    if "label" in asked:
+        return say("", Call("return_label", order))
     if "arrive" in asked:
         return say("", Call("time_zone"))
     if "refund" in asked or "order" in asked:
@@ -46,7 +53,12 @@ def reply(messages: list[Message]) -> Reply:
 def after_tool(message: Message, asked: str, order: dict[str, int]) -> Reply:
     call = message.tool_result
     if call.failed:
-        return say(f"That did not go through. {call.result['error']}")
+        refusal = call.result["error"].partition("OrderError: ")[2]
+        return say(f"That did not go through. {refusal}")
+    if call.tool_name == "remind":
+        return say("I will. Leave this page open, or come back later.")
+    if call.tool_name == "return_label":
+        return say("Here is your label. Please put the packing slip, below, in the box.")
     if call.tool_name == "time_zone":
         return say(f"It should reach you on the next working day, between 9 and 5 ({call.result}).")
     if call.tool_name == "refund":

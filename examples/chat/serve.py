@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helix_dbos import HelixError, migrate
+from helix_dbos import Helix, HelixError, migrate
 from helix_dbos.testing.postgres import development_url
 
 HERE = Path(__file__).parent
@@ -39,7 +39,8 @@ def main() -> None:
     port = parser.parse_args().port
     try:
         import uvicorn
-        from web import MODEL, create_app
+        from support_agent import MODEL, create_tables, support
+        from web import create_app
     except ModuleNotFoundError as error:
         sys.exit(
             f"The example needs {error.name}. At the top of the clone, run: pip install '.[dev]' fastapi"
@@ -50,9 +51,12 @@ def main() -> None:
         migrate(database_url)
     except HelixError as error:
         sys.exit(error.message)
+    create_tables(database_url)
     print(f"The model is {MODEL or 'a script. For a real one, set HELIX_MODEL to provider:name'}.")
     print(f"Open http://127.0.0.1:{port}", flush=True)
-    uvicorn.run(create_app(database_url), host="127.0.0.1", port=port, log_level="warning")
+    uvicorn.run(
+        create_app(Helix(database_url, agents=[support])), host="127.0.0.1", port=port, log_level="warning"
+    )
 
 
 if __name__ == "__main__":

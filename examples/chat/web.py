@@ -6,9 +6,11 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.staticfiles import StaticFiles
-from support_agent import MODEL, support
+from support_agent import MODEL
 
 from helix_dbos import Helix
+
+MAX_BODY_BYTES = 10 * 1024 * 1024
 
 
 def current_user(request: Request) -> str | None:
@@ -16,9 +18,7 @@ def current_user(request: Request) -> str | None:
     return "demo-customer"
 
 
-def create_app(database_url: str) -> FastAPI:
-    helix = Helix(database_url, agents=[support])
-
+def create_app(helix: Helix) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with helix:
@@ -27,9 +27,9 @@ def create_app(database_url: str) -> FastAPI:
     app = FastAPI(lifespan=lifespan)
 
     @app.get("/about")
-    def about() -> dict[str, str | None]:
-        return {"model": MODEL}
+    def about(request: Request) -> dict[str, str | int | None]:
+        return {"model": MODEL, "user": current_user(request), "maxBodyBytes": MAX_BODY_BYTES}
 
-    app.mount("/api", helix.asgi(authenticate=current_user))
+    app.mount("/api", helix.asgi(authenticate=current_user, on_busy="queue", max_body_bytes=MAX_BODY_BYTES))
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("dist"), html=True))
     return app

@@ -1,205 +1,397 @@
-"""The example page, in a real browser."""
+"""The example page, in a real browser. These tests share one server."""
 
-import asyncio
-import fcntl
-import importlib
-import os
-import socket
-import subprocess
-import sys
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from functools import partial
 
-import httpx
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
-from helix_dbos.testing import Call, CuttingProxy, Reply, ScriptedModel
+from helix_dbos.testing import Call, CuttingProxy, Reply
+from helix_dbos.testing.databases import temporary_database
+from tests.examples.chat_pages import EXAMPLE, PHONE, Shop, build_page, tabs_of
+from tests.support.agents import end_all_runs
 from tests.support.browser import browser_page
-from tests.support.programs import require
-from tests.support.serving import serving
+from tests.support.sql import execute
 from tests.support.waiting import eventually
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
+# The first run installs the page's packages.
+pytestmark = [pytest.mark.timeout(300), pytest.mark.asyncio(loop_scope="module")]
 
-pytestmark = pytest.mark.timeout(300)  # The first run installs the page's packages.
+REFUNDED = "Done. The money will be back on your card in about three working days."
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def _served(_helix_server_url, _helix_template_url):
+    build_page()
+    with temporary_database(_helix_server_url, copy_of=_helix_template_url) as url:
+        async with Shop().served(url) as shop, browser_page() as page:
+            yield shop, page.context.browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def shop(_served):
+    shop, _ = _served
+    shop.reset()
+    yield shop
+    await end_all_runs(shop.helix)
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def open_at(_served, shop):
+    async with tabs_of(_served[1]) as open_at:
+        yield open_at
 
 
 @pytest.fixture
-def example(monkeypatch):
-    """Builds the page, one test process at a time. Returns a function that imports a module of the example."""
-    require("npm")
-    monkeypatch.delenv("HELIX_MODEL", raising=False)
-    monkeypatch.syspath_prepend(EXAMPLE)
-    with (EXAMPLE / "serve.py").open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        importlib.import_module("serve").build_page()
-    return importlib.import_module
+def open_tab(open_at, shop):
+    return partial(open_at, shop.url, shop.id)
 
 
-@asynccontextmanager
-async def its_own_command(database_url, port):
-    """The example as its README starts it. It ends by `kill -9`."""
-    command = [sys.executable, EXAMPLE / "serve.py", "--port", str(port)]
-    url = f"http://127.0.0.1:{port}"
-
-    async def answers():
-        assert process.poll() is None
-        with suppress(httpx.TransportError):
-            return (await http.get(url)).is_success
-        return False
-
-    with subprocess.Popen(command, env={**os.environ, "HELIX_DATABASE_URL": database_url}) as process:
-        try:
-            async with httpx.AsyncClient(trust_env=False) as http:
-                await eventually(answers, interval=0.1)
-            yield url
-        finally:
-            process.kill()
+@pytest.fixture
+def link(shop):
+    """A way to the server that a test can break."""
+    with CuttingProxy(shop.url) as proxy:
+        yield proxy
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+async def test_a_stale_tab_can_neither_regenerate_nor_edit_later_turns_away(shop, open_tab):
+    first, stale = await open_tab(), await open_tab()
+    await first.send("say one")
+    await stale.shows("say one", "one")
+    await stale.rests()
+    async with stale.behind():
+        await first.send("Refund order 1100")
+        await first.button("Approve").click()
+        await first.says(REFUNDED)
+        await first.rests()
+        before = await shop.stored()
+
+        await stale.button("Regenerate").click()
+        await expect(stale.alert).to_have_text("Regenerate: not done. The chat has moved on since then.")
+        await stale.button("Dismiss").click()
+        await stale.edit("say uno")
+    # The later turns arrive while the edit is being typed, and may well be out of sight.
+    await stale.says(REFUNDED)
+    await stale.button("Save").click()
+    await expect(stale.alert).to_contain_text("Your edit: not done")
+    await stale.button("Take back").click()
+    await expect(stale.box).to_have_value("say uno")
+    assert await shop.stored() == before
 
 
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+async def test_an_order_is_refunded_once_though_its_reply_is_regenerated(shop, open_tab):
+    tab = await open_tab()
+    await tab.send("Refund order 1101")
+    await tab.button("Approve").click()
+    await tab.says(REFUNDED)
+    await tab.button("Regenerate").click()
+    await tab.button("Approve").click()
+    await tab.says("That did not go through. Order 1101 has been refunded already.")
+    await expect(tab.page.locator(".tool .badge")).to_have_text(["Done", "Did not finish"])
+    assert execute(shop.database_url, "SELECT * FROM shop_refunds WHERE order_id = 1101") == [(1101,)]
 
 
-async def send(page, text):
-    await expect(button(page, "Send")).to_be_visible()
-    await page.get_by_label("Message", exact=True).fill(text)
-    await page.keyboard.press("Enter")
+async def test_an_approval_that_another_tab_has_denied_says_that_it_was_not_used(shop, open_tab):
+    first, stale = await open_tab(), await open_tab()
+    await first.send("Refund order 1102")
+    await expect(stale.button("Approve")).to_be_enabled()
+    async with stale.behind():
+        await first.button("Deny").click()
+        await first.says("Denied")
+        await stale.button("Approve").click()
+        await expect(stale.alert).to_have_text("Approve: not done. It had already been answered or closed.")
+    await stale.says("Denied")
 
 
-async def test_an_approval_outlives_the_server_and_tools_and_errors_are_shown(example, helix_database_url):
-    port = free_port()
-    async with browser_page(timezone_id="Europe/Oslo") as page:
-        async with its_own_command(helix_database_url, port) as url:
-            await page.goto(url)
-            await expect(page.get_by_text("Scripted model")).to_be_visible()
-            await page.get_by_text("Refund order 1042").click()
-            await expect(button(page, "Approve")).to_be_visible()
-            await expect(button(page, "Send")).to_be_visible()
+async def test_what_is_typed_during_a_reply_waits_in_every_tab_and_can_be_withdrawn(shop, open_tab):
+    first, second = await open_tab(), await open_tab()
+    await first.send("slow one")
+    await second.shows("slow one", "one begins")
+    await first.send("say never")
+    await expect(second.waiting).to_have_text(["say never"])
+    await second.send("say two")
+    await first.box.fill("half a thought")
+    await first.page.reload()
+    await expect(first.box).to_have_value("half a thought")
+    await first.shows("slow one", "one begins")
+    await expect(first.waiting).to_have_text(["say never", "say two"])
 
-        async with its_own_command(helix_database_url, port):
-            await button(page, "Approve").click()
-            await expect(button(page, "Regenerate")).to_be_visible()
-            await send(page, "When will it arrive?")
-            await expect(page.get_by_text("between 9 and 5 (Europe/Oslo).")).to_be_visible()
-            await send(page, "Please fail")
-            for _ in ("live", "reloaded"):
-                await expect(page.get_by_role("alert")).to_contain_text("provider_rejected")
-                await expect(page.locator(".tool .badge")).to_have_text(["Done"] * 3)
-                await expect(page.locator(".assistant p")).to_have_text(
-                    [
-                        "That is the walnut desk lamp, for $89.00. I can refund it in full once you confirm.",
-                        "Done. The money will be back on your card in about three working days.",
-                        "It should reach you on the next working day, between 9 and 5 (Europe/Oslo).",
-                    ]
-                )
-                await page.reload()
+    await first.button("Withdraw").first.click()
+    await expect(second.waiting).to_have_text(["say two"])
+    shop.gate.set()
+    for tab in (first, second):
+        await tab.shows("slow one", "one begins and ends", "say two", "two")
+        await expect(tab.waiting).to_have_count(0)
 
 
-async def test_a_reply_is_shown_once_through_a_reload_a_cut_a_stop_and_an_edit(example, helix_database_url):
-    gates = {"one": asyncio.Event(), "two": asyncio.Event(), "<b>uno</b>": asyncio.Event()}
-
-    async def script(messages):
-        yield f"Re: {messages[-1].text}"
-        await gates[messages[-1].text].wait()
-        yield Reply(", in full.")
-
-    app = example("web").create_app(helix_database_url)
-    with example("support_agent").support.override(model=ScriptedModel(script)):
-        async with serving(app) as url, browser_page() as page:
-            with CuttingProxy(url) as proxy:
-                shown = expect(page.locator("article p"))
-                await page.goto(proxy.url)
-                await page.locator("input[type=file]").set_input_files(EXAMPLE / "package.json")
-                await expect(button(page, "Remove package.json")).to_be_visible()
-                await send(page, "one")
-                await shown.to_have_text(["one", "Re: one"])
-                await page.reload()
-                await shown.to_have_text(["one", "Re: one"])
-
-                proxy.refuse()
-                proxy.cut_all()
-                await expect(page.get_by_text("Reconnecting")).to_be_visible()
-                gates["one"].set()
-                proxy.restore()
-                await shown.to_have_text(["one", "Re: one, in full."])
-
-                await send(page, "two")
-                await shown.to_have_text(["one", "Re: one, in full.", "two", "Re: two"])
-                await button(page, "Stop").click()
-                for _ in ("live", "reloaded"):
-                    await expect(page.get_by_text("Stopped")).to_be_visible()
-                    await shown.to_have_text(["one", "Re: one, in full.", "two", "Re: two"])
-                    await page.reload()
-
-                gates["<b>uno</b>"].set()
-                await button(page, "Edit").first.click()
-                await page.get_by_label("Edited message").fill("<b>uno</b>")
-                await button(page, "Save").click()
-                await shown.to_have_text(["<b>uno</b>", "Re: <b>uno</b>, in full."])
-                await expect(page.locator(".bubble .badge")).to_have_text("package.json")
+async def test_a_stop_keeps_the_text_and_holds_what_waits(shop, open_tab):
+    tab = await open_tab()
+    await tab.send("slow one")
+    await tab.shows("slow one", "one begins")
+    await tab.send("say two")
+    await expect(tab.waiting).to_have_text(["say two"])
+    await tab.button("Stop").click()
+    await tab.says("Stopped")
+    await tab.says("Held by Stop")
+    await tab.shows("slow one", "one begins")
+    await tab.send("say three")
+    await tab.shows("slow one", "one begins", "say two", "say three", "three")
 
 
-async def test_the_page_follows_a_run_past_messages_that_the_app_adds(
-    example, helix_database_url, monkeypatch
+async def test_two_idle_tabs_that_each_send_both_show_the_conversation(open_tab):
+    first, second = await open_tab(), await open_tab()
+    async with second.behind():
+        await first.send("say one")
+        await first.shows("say one", "one")
+        await second.send("say two")
+        await first.shows("say one", "one", "say two", "two")
+    await second.shows("say one", "one", "say two", "two")
+
+
+async def test_a_reply_that_a_timer_begins_appears_by_itself(open_tab):
+    tab = await open_tab()
+    await tab.send("Remind me in 1 second")
+    await tab.says("Here is the reminder that you asked for.")
+    await expect(tab.page.locator(".user.other")).to_have_text(["A reminder is due."])
+
+
+async def test_the_page_follows_a_run_past_messages_that_the_app_adds(shop, open_tab):
+    shop.scripts["look"] = Reply("Looking.", [Call("refund", {"order_id": 1103})])
+    tab = await open_tab()
+    await tab.send("look")
+    await expect(tab.button("Approve")).to_be_enabled()
+    await shop.helix.append(shop.id, "On it.", role="assistant", author="manager")
+    await shop.helix.send(shop.agent, "slow two", session_id=shop.id, author="courier")
+    await tab.button("Approve").click()
+    await tab.shows("look", "Looking.", "On it.", "slow two", "two begins")
+    shop.gate.set()
+    await tab.shows("look", "Looking.", "On it.", "slow two", "two begins and ends")
+    await expect(tab.page.locator(".author")).to_have_text(["manager", "courier"])
+
+
+async def test_each_action_is_marked_as_not_delivered_until_the_server_is_back(shop, open_at, link):
+    tab = await open_at(link.url, shop.id)
+
+    async def is_cut_off():
+        link.cut_all()  # Again each time, for a connection that was still being made.
+        return await tab.banner.is_visible()
+
+    async def while_away(action, name, *still_shown):
+        link.refuse()
+        await eventually(is_cut_off)
+        link.cut_all()
+        await action
+        await expect(tab.outgoing).to_contain_text(f"{name}: not delivered yet")
+        await expect(tab.banner).to_contain_text("may be out of date")
+        await tab.shows(*still_shown)
+        link.restore()
+        await expect(tab.outgoing).to_have_count(0)
+        await expect(tab.banner).to_have_count(0)
+
+    await tab.says("How can we help?")
+    await while_away(tab.send("say one"), "Your message")
+    await tab.shows("say one", "one")
+
+    shop.scripts["say one"] = Reply("one again")
+    await tab.rests()
+    await while_away(tab.button("Regenerate").click(), "Regenerate", "say one", "one")
+    await tab.shows("say one", "one again")
+
+    await tab.edit("slow two")
+    await while_away(tab.button("Save").click(), "Your edit", "say one", "one again")
+    await tab.shows("slow two", "two begins")
+
+    await while_away(tab.button("Stop").click(), "Stop", "slow two", "two begins")
+    await tab.says("Stopped")
+
+    await while_away(tab.button("Continue").click(), "Continue", "slow two", "two begins")
+    so_far = ["slow two", "two begins", "the rest"]
+    await tab.shows(*so_far)
+
+    shop.scripts["pay"] = Reply("May I?", [Call("refund", {"order_id": 1104})])
+    await tab.send("pay")
+    await expect(tab.button("Approve")).to_be_enabled()
+    await while_away(tab.button("Approve").click(), "Approve", *so_far, "pay", "May I?")
+    await tab.shows(*so_far, "pay", "May I?", REFUNDED)
+
+
+async def test_a_message_whose_answer_is_lost_outlives_a_reload_and_is_stored_once(shop, open_tab):
+    tab = await open_tab()
+
+    async def lose_the_answer(route):
+        await route.fetch()
+        await route.abort()
+
+    async with tab.behind():
+        await tab.page.route("**/api/chat", lambda route: route.abort())
+        await tab.page.route("**/api/chat", lose_the_answer, times=1)
+        await tab.send("say one")
+        await expect(tab.outgoing).to_contain_text("not delivered yet")
+        await tab.page.reload()
+        await expect(tab.outgoing).to_contain_text("say one")
+        await tab.page.unroute("**/api/chat")
+        await expect(tab.outgoing).to_have_count(0)
+    await tab.shows("say one", "one")
+    assert await shop.stored() == ["say one", "one"]
+
+
+async def test_a_stop_that_arrives_late_spares_the_next_reply(shop, open_tab):
+    tab = await open_tab()
+    await tab.send("slow one")
+    await tab.shows("slow one", "one begins")
+    await tab.page.route("**/stop", lambda route: route.abort())
+    await tab.button("Stop").click()
+    await expect(tab.outgoing).to_contain_text("Stop: not delivered yet")
+    await shop.helix.interrupt(shop.id)
+    await shop.helix.result(shop.id)
+    await shop.helix.send(shop.agent, "slow two", session_id=shop.id)
+    await tab.shows("slow one", "one begins", "slow two", "two begins")
+    await tab.page.unroute_all(behavior="wait")
+    await expect(tab.alert).to_contain_text("The chat has moved on")
+    shop.gate.set()
+    await tab.shows("slow one", "one begins", "slow two", "two begins and ends")
+
+
+async def test_a_file_that_is_too_large_is_refused_before_sending_and_the_text_stays(
+    shop, open_tab, tmp_path
 ):
-    gates = [asyncio.Event(), asyncio.Event()]
+    tab = await open_tab()
+    await tab.box.fill("say thanks")
+    for name, size in [("large.pdf", 9_000_000), ("fits.pdf", 7_700_000)]:
+        (tmp_path / name).write_bytes(bytes(size))
+    await tab.page.locator("input[type=file]").set_input_files(tmp_path / "large.pdf")
+    await expect(tab.alert).to_have_text("Not attached: large.pdf. A message can carry 7.7 MB of files.")
+    await expect(tab.box).to_have_value("say thanks")
 
-    async def script(messages):
-        first = len(messages) == 1
-        yield "Looking" if first else "Found"
-        await gates[not first].wait()
-        yield Reply(".", [Call("look_up_order", {"order_id": 1042})] if first else [])
-
-    web, support = example("web"), example("support_agent").support
-    helix = web.Helix(helix_database_url, agents=[support])
-    monkeypatch.setattr(web, "Helix", lambda *args, **options: helix)  # The app keeps its own to itself.
-    with support.override(model=ScriptedModel(script)):
-        async with serving(web.create_app(helix_database_url)) as url, browser_page() as page:
-            shown, texts = expect(page.locator("article p")), ["one", "Looking.", "Hurry", "On it."]
-            await page.goto(f"{url}/?chat=c")
-            await send(page, "one")
-            await shown.to_have_text(["one", "Looking"])
-            await helix.send(support, "Hurry", session_id="c", author="ada")
-            await helix.append("c", "On it.", role="assistant", author="bo")
-            gates[0].set()
-            await shown.to_have_text([*texts, "Found"])
-            await page.reload()
-            await shown.to_have_text([*texts, "Found"])
-            gates[1].set()
-            await shown.to_have_text([*texts, "Found."])
-
-            await helix.result("c")
-            await helix.append("c", "Thanks", role="user", author="cy")
-            async with page.expect_response("**/stream?replay=*"):
-                await page.reload()
-            await expect(page.locator(".author")).to_have_text(["ada", "bo", "cy"])
-            await expect(button(page, "Send")).to_be_visible()
-            await expect(page.get_by_text("Not delivered")).to_have_count(0)
+    await tab.page.locator("input[type=file]").set_input_files(tmp_path / "fits.pdf")
+    await expect(tab.button("Remove fits.pdf")).to_be_visible()
+    await tab.button("Send").click()
+    await expect(tab.page.locator(".bubble .file")).to_have_text("fits.pdf")
+    await tab.rests()
 
 
-async def test_a_stop_that_is_clicked_before_the_message_has_arrived_stops_its_run(
-    example, helix_database_url
-):
-    async def script(messages):
-        await asyncio.Event().wait()
+async def test_a_double_click_on_send_sends_once_and_stops_nothing(shop, open_tab):
+    tab = await open_tab()
+    await tab.box.fill("slow one")
+    await tab.button("Send").click()
+    await tab.shows("slow one", "one begins")
+    # The second click of the pair, as late as it can be: the page has changed under the pointer.
+    await tab.page.mouse.down(click_count=2)
+    await tab.page.mouse.up(click_count=2)
+    await tab.box.fill("say two")
+    await tab.button("Send").dblclick()
+    await expect(tab.waiting).to_have_text(["say two"])
+    await expect(tab.outgoing).to_have_count(0)
+    shop.gate.set()
+    await tab.shows("slow one", "one begins and ends", "say two", "two")
 
-    app, held = example("web").create_app(helix_database_url), asyncio.Queue()
-    with example("support_agent").support.override(model=ScriptedModel(script)):
-        async with serving(app) as url, browser_page() as page:
-            await page.route("**/api/chat", lambda route: held.put_nowait(route))
-            await page.goto(url)
-            await send(page, "one")
-            message = await held.get()
-            await button(page, "Stop").click()
-            await page.evaluate("fetch('/').then(() => null)")  # A stop that did not wait is ahead of this.
-            await message.continue_()
-            for _ in ("live", "reloaded"):
-                await expect(page.get_by_text("Stopped")).to_be_visible()
-                await page.reload()
+    await tab.box.fill("half a thought")
+    await tab.edit("say three", at=1)
+    await tab.button("Save").dblclick()  # Send takes its place.
+    await tab.shows("slow one", "one begins and ends", "say three", "three")
+    await expect(tab.box).to_have_value("half a thought")
+
+
+async def test_a_phone_can_send_and_edit_a_message_with_a_long_file_name(shop, open_tab):
+    tab, name = await open_tab(**PHONE), "a_very_long_name_" * 8 + ".png"
+    picture = {"name": name, "mimeType": "image/png", "buffer": (EXAMPLE / "return-label.png").read_bytes()}
+
+    async def fits(*buttons):
+        for button in buttons:
+            await expect(tab.button(button)).to_be_in_viewport(ratio=0.99)
+        widths = "[document.documentElement, document.querySelector('main')].map((one) => one.scrollWidth)"
+        assert await tab.page.evaluate(widths) == [360, 360]
+
+    shop.scripts["hello"] = Reply("```\n" + "wide " * 40 + "\n```")
+    await tab.page.locator("input[type=file]").set_input_files(picture)
+    await tab.box.fill("hello")
+    await fits(f"Remove {name}", "Send")
+    await tab.button("Send").tap()
+    await tab.rests()
+    await fits("Edit")
+    await expect(tab.button("Edit")).to_have_css("opacity", "1")
+    await tab.edit("slow two")
+    await fits("Cancel", "Save")
+    await tab.button("Save").click()  # A tap, so soon and in the same place, could count as a double one.
+    await tab.shows("slow two", "two begins")
+    await fits("Stop", "Send")
+    await expect(tab.page.locator(".bubble img")).to_have_js_property("naturalWidth", 256)
+
+
+async def test_failures_are_told_in_plain_words(shop, open_tab):
+    tab = await open_tab()
+    await tab.send("Where is order 7?")
+    await tab.says("That did not go through. There is no order 7.")
+    await expect(tab.page.locator(".tool")).to_have_text("look_up_orderorder_id: 7Did not finish")
+    await tab.send("Please fail")
+    await expect(tab.alert).to_have_text("This reply failed. The model refused the request.")
+    await expect(tab.button("Try again")).to_be_enabled()
+    async with tab.behind():
+        await shop.helix.send(shop.agent, "slow one", session_id=shop.id)
+        await tab.button("Regenerate").click()
+        await expect(tab.outgoing).to_contain_text("Regenerate: not done. A reply is still being written.")
+    shown = await tab.page.locator("body").inner_text()
+    assert "Error" not in shown and shop.id not in shown
+
+
+async def test_files_from_tools_are_shown_and_downloaded(open_tab):
+    tab = await open_tab()
+    await tab.send("Send me a label for order 1043")
+    await expect(tab.page.locator(".tool img")).to_have_js_property("naturalWidth", 256)
+    await tab.rests()
+    contents = {
+        "return-label.png": (EXAMPLE / "return-label.png").read_bytes(),
+        "packing-slip-1043.txt": b"Order 1043: Linen cushion cover",
+    }
+    for name, data in contents.items():
+        async with tab.page.expect_download() as started:
+            await tab.page.get_by_role("link", name=name).click()
+        download = await started.value
+        assert (download.suggested_filename, (await download.path()).read_bytes()) == (name, data)
+
+
+async def test_markdown_is_rendered_without_raw_html_images_or_script_links(shop, open_tab):
+    shop.scripts["show"] = Reply(
+        f"**Bold** <b>raw</b> <img src='{shop.url}/raw.png'> ![a chart]({shop.url}/chart.png) "
+        f"[run](javascript:void(0)) [help]({shop.url}/help)\n\n| Item |\n|---|\n| Lamp |"
+    )
+    tab = await open_tab()
+    await tab.send("show")
+    reply = tab.page.locator(".markdown")
+    await expect(reply.locator("td")).to_have_text("Lamp")
+    await expect(reply.locator("strong")).to_have_text("Bold")
+    await expect(reply).to_contain_text("<b>raw</b>")
+    await expect(reply).to_contain_text("a chart")
+    await expect(reply.locator("b, img")).to_have_count(0)
+    await expect(reply.locator("a")).to_have_text(["help"])
+
+
+async def test_a_long_chat_opens_at_its_end_and_keeps_the_earlier_pages_that_were_asked_for(shop, open_tab):
+    for number in range(23):
+        await shop.helix.run(shop.agent, f"say {number}", session_id=shop.id, user_id="demo-customer")
+    everything = [text for number in range(24) for text in (f"say {number}", str(number))]
+    tab = await open_tab()
+    await tab.shows(*everything[6:46])
+    await expect(tab.button("Regenerate")).to_be_in_viewport()
+    await tab.button("Show earlier messages").click()
+    await tab.shows(*everything[:46])
+    await tab.send("say 23")
+    await tab.shows(*everything)
+    await expect(tab.button("Show earlier messages")).to_have_count(0)
+
+
+async def test_a_hidden_tab_gives_up_its_stream_and_catches_up_when_it_is_shown(shop, open_tab):
+    tab, closed = await open_tab(), []
+    set_hidden = """(value) => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    await tab.send("slow one")
+    await tab.shows("slow one", "one begins")
+    tab.page.on("requestfailed", lambda request: closed.append(request.url))
+    await tab.page.evaluate(set_hidden, True)
+    await eventually(lambda: any("/stream?" in url for url in closed))
+    shop.gate.set()
+    await shop.helix.result(shop.id)
+    await tab.page.evaluate(set_hidden, False)
+    await tab.shows("slow one", "one begins and ends")

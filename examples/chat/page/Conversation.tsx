@@ -1,55 +1,119 @@
-import { type ChatMessage, stopRun } from "./api";
+import { type About, actions, type ChatMessage, type Draft } from "./api";
 import { Composer } from "./Composer";
-import { Reply, UserMessage } from "./Messages";
-import { Problem } from "./Problem";
-import { useDurableChat } from "./useDurableChat";
+import { draftOf, Reply, UserMessage } from "./Messages";
+import { Outbox, Waiting } from "./Pending";
+import { type DurableChat, useDurableChat } from "./useDurableChat";
+import { useStored } from "./useStored";
+import { wordsFor } from "./words";
 
 const SUGGESTIONS = [
   ["Refund order 1042", "Waits for your approval, even across a restart"],
-  ["What is your returns policy?", "A long reply to reload or stop"],
+  ["What is your returns policy?", "A long reply to reload, stop or type over"],
   ["When will it arrive?", "Runs a tool in your browser"],
-  ["Please fail", "Shows an error by its code"],
+  ["Send me a label for order 1043", "A tool returns a picture and a file"],
+  ["Remind me in 10 seconds", "A timer begins a reply by itself"],
+  ["Please fail", "Shows a failure"],
 ];
 
-export function Conversation({ id, history }: { id: string; history: ChatMessage[] }) {
-  const chat = useDurableChat(id, history);
-  const last = chat.messages.at(-1);
-  const failure = chat.busy ? undefined : (chat.failure ?? last?.metadata?.error);
-  // With no message, this sends the last one again, or retries its reply. Neither can start a second turn.
-  const retry = () => chat.sendMessage();
+/** `lastId` is the chat's last message when Edit was clicked. Saving deletes no turn that has come since. */
+type Edit = Draft & { id: string; lastId: string };
+
+export function Conversation({ about }: { about: About }) {
+  const chat = useDurableChat();
+  const { view, messages, act } = chat;
+  const [text, setText] = useStored("draft", "");
+  const [edit, setEdit] = useStored<Edit | null>("edit", null);
+  const last = messages.at(-1);
+  const idle = !chat.running && !chat.acting && !edit;
+
+  const beginEdit = (message: ChatMessage) => setEdit({ ...draftOf(message), id: message.id, lastId: last!.id });
+  const takeBack = (words: string) => setText((typed) => [typed, words].filter(Boolean).join("\n"));
 
   return (
     <>
       <main>
-        <div className="thread" role="log" aria-busy={chat.busy}>
-          {!last && <Suggestions onPick={(text) => chat.sendMessage({ text })} />}
-          {chat.messages.map((message) =>
-            message.role === "user" ? (
-              <UserMessage key={message.id} message={message} chat={chat} />
-            ) : (
-              <Reply key={message.id} message={message} chat={chat} latest={message === last} />
-            ),
-          )}
-          {chat.busy && <p className="note working">{chat.reconnecting ? "Reconnecting" : "Working"}</p>}
-          {failure && <Problem failure={failure} onRetry={retry} />}
-          {!failure && !chat.busy && last?.role === "user" && !last.metadata?.appended && (
-            <button className="quiet" onClick={retry}>
-              Not delivered. Send again
+        <div className="thread" role="log" aria-busy={chat.running}>
+          {view?.earlier && (
+            <button className="quiet" onClick={() => chat.showEarlier(view.earlier!)}>
+              Show earlier messages
             </button>
           )}
+          {view && !last && !chat.outbox.length && <Suggestions chat={chat} />}
+          {messages.map((message, at) =>
+            message.role === "user" ? (
+              <UserMessage
+                key={message.id}
+                message={message}
+                mine={message.metadata?.author === about.user}
+                editing={message.id === edit?.id}
+                onEdit={idle ? () => beginEdit(message) : undefined}
+              />
+            ) : (
+              <Reply
+                key={message.id}
+                message={message}
+                latest={message === last}
+                asked={messages[at - 1]?.role === "user"}
+                act={idle ? act : undefined}
+              />
+            ),
+          )}
+          {chat.running && !chat.problem && (
+            <p className="note">{view?.stopping ? "Stopping…" : chat.reconnecting ? "Reconnecting…" : "Working…"}</p>
+          )}
+          <Waiting chat={chat} />
+          <Outbox chat={chat} onTakeBack={takeBack} />
         </div>
       </main>
-      <Composer busy={chat.busy} onSend={chat.sendMessage} onStop={() => stopRun(id).catch(chat.stop)} />
+      <footer>
+        {chat.problem && (
+          <p className="problem" role="status">
+            {wordsFor(chat.problem)}
+          </p>
+        )}
+        <nav className="actions" aria-label="Files">
+          {view?.files.map((file) => (
+            <a key={file.name} className="button" href={file.url} download={file.name}>
+              ↓ {file.name}
+            </a>
+          ))}
+        </nav>
+        {edit ? (
+          <Composer
+            key="edit"
+            label="Edited message"
+            verb="Save"
+            text={edit.text}
+            initialFiles={edit.files}
+            maxBytes={about.maxBodyBytes}
+            onText={(text) => setEdit({ ...edit, text })}
+            onSend={(draft) => (act(actions.edit(edit.id, draft, edit.lastId)), setEdit(null))}
+          >
+            <button onClick={() => setEdit(null)}>Cancel</button>
+          </Composer>
+        ) : (
+          <Composer
+            label="Message"
+            verb="Send"
+            text={text}
+            maxBytes={about.maxBodyBytes}
+            onText={setText}
+            onSend={(draft) => (act(actions.send(draft)), setText(""))}
+          >
+            {chat.running && last && <button onClick={() => act(actions.stop(last.id))}>Stop</button>}
+          </Composer>
+        )}
+      </footer>
     </>
   );
 }
 
-function Suggestions({ onPick }: { onPick: (text: string) => void }) {
+function Suggestions({ chat }: { chat: DurableChat }) {
   return (
     <section className="suggestions">
       <h2>How can we help?</h2>
       {SUGGESTIONS.map(([text, hint]) => (
-        <button key={text} onClick={() => onPick(text)}>
+        <button key={text} onClick={() => chat.act(actions.send({ text, files: [] }))}>
           <strong>{text}</strong>
           <span className="note">{hint}</span>
         </button>

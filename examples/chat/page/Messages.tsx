@@ -1,100 +1,80 @@
 import { isToolUIPart } from "ai";
-import { useState } from "react";
-import type { ChatMessage } from "./api";
+import { type Action, actions, type ChatMessage, type Draft } from "./api";
+import { Attachment, Markdown } from "./Content";
 import { ToolCard } from "./ToolCard";
-import type { DurableChat } from "./useDurableChat";
+import { wordsFor } from "./words";
 
-type Props = { message: ChatMessage; chat: DurableChat };
+export const draftOf = (message: ChatMessage): Draft => ({
+  text: message.parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("\n"),
+  files: message.parts.filter((part) => part.type === "file"),
+});
 
 function Author({ message }: { message: ChatMessage }) {
   return message.metadata?.author && <span className="note author">{message.metadata.author}</span>;
 }
 
-export function UserMessage({ message, chat }: Props) {
-  const [draft, setDraft] = useState<string | null>(null);
-  const files = message.parts.filter((part) => part.type === "file");
-  const text = message.parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("\n");
+type UserProps = { message: ChatMessage; mine: boolean; editing: boolean; onEdit?: () => void };
 
-  if (draft !== null) {
-    const save = () => {
-      chat.sendMessage({ text: draft, files, messageId: message.id });
-      setDraft(null);
-    };
-    return (
-      <article className="user editing">
-        <textarea aria-label="Edited message" autoFocus value={draft} onChange={(e) => setDraft(e.target.value)} />
-        <div className="actions">
-          <button onClick={() => setDraft(null)}>Cancel</button>
-          <button className="primary" disabled={chat.busy || !draft.trim() || draft === text} onClick={save}>
-            Save
-          </button>
-        </div>
-      </article>
-    );
-  }
+/** A timer's message, or a colleague's, is set apart from the customer's own. */
+export function UserMessage({ message, mine, editing, onEdit }: UserProps) {
+  const { text, files } = draftOf(message);
   return (
-    <article className="user">
-      <button className="quiet" disabled={chat.busy} onClick={() => setDraft(text)}>
-        Edit
-      </button>
-      <Author message={message} />
+    <article className={mine ? "user" : "user other"} aria-current={editing}>
+      {mine ? (
+        <button className="quiet" disabled={!onEdit} onClick={onEdit}>
+          Edit
+        </button>
+      ) : (
+        <Author message={message} />
+      )}
       <div className="bubble">
-        {files.map((file, at) =>
-          file.mediaType.startsWith("image/") ? (
-            <img key={at} src={file.url} alt={file.filename ?? "An attached image"} />
-          ) : (
-            <span key={at} className="badge">
-              {file.filename ?? file.mediaType}
-            </span>
-          ),
-        )}
+        {files.map((file, at) => (
+          <Attachment key={at} file={file} />
+        ))}
         {text && <p>{text}</p>}
       </div>
     </article>
   );
 }
 
-export function Reply({ message, chat, latest }: Props & { latest: boolean }) {
-  const status = message.metadata?.status;
-  const idle = latest && !chat.busy;
+/** `asked` says that a user's message comes just before. `act` is left out while nothing may be clicked. */
+type ReplyProps = { message: ChatMessage; latest: boolean; asked: boolean; act?: (action: Action) => void };
+
+export function Reply({ message, latest, asked, act }: ReplyProps) {
+  const { status, error, files, finishReason } = message.metadata ?? {};
+  const ended = status !== "active" && status !== "paused";
+  const offer = (action: Action) => (
+    <button className="quiet" disabled={!act} onClick={() => act?.(action)}>
+      {action.name}
+    </button>
+  );
   return (
     <article className="assistant">
       <Author message={message} />
       {message.parts.map((part, at) => {
-        if (part.type === "text") return <p key={at}>{part.text}</p>;
+        if (part.type === "text") return <Markdown key={at} text={part.text} />;
         if (isToolUIPart(part)) {
-          return <ToolCard key={at} part={part} current={latest} onDecide={chat.addToolApprovalResponse} />;
+          return <ToolCard key={at} part={part} files={files?.[part.toolCallId]} ended={ended} act={act} />;
         }
-        if (part.type === "reasoning") {
-          return (
-            <details key={at} className="note">
-              <summary>Reasoning</summary>
-              {part.text}
-            </details>
-          );
-        }
-        if (part.type === "data-resume-rejected") {
-          return (
-            <div key={at} className="note">
-              Your answer was not used. {(part.data as { error: string }).error}
-            </div>
-          );
-        }
-        return null;
+        if (part.type !== "reasoning") return null;
+        return (
+          <details key={at} className="note">
+            <summary>Reasoning</summary>
+            {part.text}
+          </details>
+        );
       })}
+      {status === "failed" && (
+        <p className="problem" role={latest ? "alert" : undefined} data-code={error?.code}>
+          This reply failed. {wordsFor(error?.code)}
+        </p>
+      )}
       <div className="actions">
+        {finishReason === "length" && <span className="note">Cut short at the length limit</span>}
         {status === "interrupted" && <span className="note">Stopped</span>}
-        {status === "failed" && !latest && <span className="note">Failed</span>}
-        {idle && status === "interrupted" && (
-          <button className="quiet" onClick={() => chat.sendMessage()}>
-            Continue
-          </button>
-        )}
-        {idle && (status === "completed" || status === "interrupted") && (
-          <button className="quiet" onClick={() => chat.regenerate()}>
-            Regenerate
-          </button>
-        )}
+        {latest && status === "failed" && offer(actions.goOn("Try again", message.id))}
+        {latest && status === "interrupted" && offer(actions.goOn("Continue", message.id))}
+        {latest && asked && ended && offer(actions.regenerate(message.id))}
       </div>
     </article>
   );

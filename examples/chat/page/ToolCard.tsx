@@ -1,19 +1,22 @@
-import { type DynamicToolUIPart, getToolName, type ToolUIPart } from "ai";
+import { type DynamicToolUIPart, type FileUIPart, getToolName, type ToolUIPart } from "ai";
+import { type Action, actions } from "./api";
+import { Attachment } from "./Content";
 
 type Props = {
   part: ToolUIPart | DynamicToolUIPart;
-  /** A later message closes any call that was still open. */
-  current: boolean;
-  onDecide: (decision: { id: string; approved: boolean }) => void;
+  files?: FileUIPart[];
+  /** Whether its reply has ended, so that the call cannot be running. */
+  ended: boolean;
+  act?: (action: Action) => void;
 };
 
+// A failed call's `errorText` is written for the model, which then explains it in its own words.
 const LABELS: Record<string, string> = {
   "approval-requested": "Needs approval",
-  "approval-responded": "Answered",
   "output-available": "Done",
-  "output-error": "Failed",
+  "output-error": "Did not finish",
   "output-denied": "Denied",
-  closed: "Not run",
+  waiting: "Waiting",
 };
 
 function show(value: unknown): string {
@@ -23,23 +26,27 @@ function show(value: unknown): string {
     .join(" · ");
 }
 
-export function ToolCard({ part, current, onDecide }: Props) {
-  const state = current || part.state.startsWith("output") ? part.state : "closed";
+export function ToolCard({ part, files, ended, act }: Props) {
+  // The server gives this output to a call that another call's approval holds up.
+  const state = part.output === "Waiting for an approval." ? "waiting" : part.state;
+  const decide = (approved: boolean) => act?.(actions.decide(part.toolCallId, approved));
   return (
     <section className="tool" data-state={state}>
       <div className="title">
         <code>{getToolName(part)}</code>
         <span className="note">{show(part.input ?? {})}</span>
-        <span className="badge">{LABELS[state] ?? "Running"}</span>
+        <span className="badge">{LABELS[state] ?? (ended ? "Did not finish" : "Running")}</span>
       </div>
-      {part.state === "output-available" && <div className="result">{show(part.output)}</div>}
-      {part.state === "output-error" && <div className="result">{part.errorText}</div>}
-      {part.state === "approval-requested" && current && (
+      {state === "output-available" && !files && <div className="result">{show(part.output)}</div>}
+      {files?.map((file, at) => <Attachment key={at} file={file} />)}
+      {state === "approval-requested" && (
         <div className="actions">
-          <button className="primary" onClick={() => onDecide({ id: part.approval.id, approved: true })}>
+          <button className="primary" disabled={!act} onClick={() => decide(true)}>
             Approve
           </button>
-          <button onClick={() => onDecide({ id: part.approval.id, approved: false })}>Deny</button>
+          <button disabled={!act} onClick={() => decide(false)}>
+            Deny
+          </button>
         </div>
       )}
     </section>

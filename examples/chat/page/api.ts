@@ -1,67 +1,119 @@
 // Everything that the page knows about the server.
-import { DefaultChatTransport, isToolUIPart, type UIMessage } from "ai";
+import { DefaultChatTransport, type FileUIPart, generateId, type UIMessage } from "ai";
 
-const API = "/api/chat";
+const API = "/api";
 
-export type Failure = { error: string; code: string };
+// The chat's id is in the address, so a reload or a second tab comes back to it.
+export const chatId = new URLSearchParams(location.search).get("chat") || generateId();
+const CHAT = `/chat/${encodeURIComponent(chatId)}`;
+
+type Status = "queued" | "active" | "completed" | "paused" | "interrupted" | "failed";
+
 export type ChatMessage = UIMessage<{
-  status?: "active" | "completed" | "paused" | "interrupted" | "failed";
-  error?: Failure | null;
+  status?: Status;
+  error?: { code: string } | null;
+  finishReason?: "length";
   author?: string;
-  appended?: boolean;
+  /** What each tool call returned, by its id. */
+  files?: Record<string, FileUIPart[]>;
 }>;
 
-/** Whether the model may reply to a message: it is a user's, or the app appended it. */
-export const opensTurn = (message: ChatMessage) => message.role === "user" || message.metadata?.appended === true;
+export type View = {
+  revision: string;
+  status: Status | null;
+  runId: string | null;
+  stopping: boolean;
+  messages: ChatMessage[];
+  earlier: string | null;
+  waiting: { id: string; text: string; files: string[]; held: boolean }[];
+  files: { name: string; url: string }[];
+};
 
-/** A history leaves out a reply that is under way, or holds it empty. */
-export const lacksReply = (history: ChatMessage[]) =>
-  history.at(-1)?.role === "user" || history.at(-1)?.metadata?.status === "active";
+export type About = { model: string | null; user: string; maxBodyBytes: number };
 
-const chatUrl = (id: string, route: string) => `${API}/${encodeURIComponent(id)}/${route}`;
+/** A request that the server has turned down, for the reason in `message`. After any other error, try again. */
+export class Refusal extends Error {}
 
-/** A refused request and a failed run both give `{error, code}`. Anything else never reached the server. */
-export function failureOf(error: Error): Failure {
-  try {
-    const failure = JSON.parse(error.message);
-    if (typeof failure.code === "string") return failure;
-  } catch {}
-  return { error: error.message, code: "network" };
+async function request(path: string, init: RequestInit & { body?: string } = {}) {
+  // A request that hangs is given up, with a second more for each 20 KB that it uploads.
+  const signal = AbortSignal.timeout(10_000 + Math.ceil((init.body?.length ?? 0) / 20));
+  const response = await fetch(API + path, { ...init, signal });
+  if (response.ok) return response;
+  if (response.status === 413) throw new Refusal("state_size_exceeded");
+  const { code } = await response.json().catch(() => ({}));
+  throw response.status >= 500 || response.status === 429 ? new Error(code) : new Refusal(code);
 }
 
-export async function loadHistory(id: string): Promise<ChatMessage[]> {
-  const response = await fetch(chatUrl(id, "messages"));
-  if (!response.ok) throw new Error(await response.text());
-  const messages: ChatMessage[] = await response.json();
-  // `onToolCall` hears only streams, so a reply that waits for a browser tool is left to be replayed.
-  const waits = messages
-    .at(-1)
-    ?.parts.some((part) => isToolUIPart(part) && part.state === "input-available" && !part.providerExecuted);
-  return waits ? messages.slice(0, -1) : messages;
+/** The last turns, or those `before` a page. Gives nothing if the chat is still at the revision `unless`. */
+export async function readView(query: { unless: string } | { before: string }): Promise<View | undefined> {
+  const response = await request(`${CHAT}/view?${new URLSearchParams(query)}`);
+  return response.status === 204 ? undefined : response.json();
 }
 
-/** Settles when the latest request is answered, by which time its run exists. */
-let sending: Promise<unknown> = Promise.resolve();
-
-/** The hook's own `stop()` only closes the socket, and the run would go on. So it would if this overtook the send. */
-export async function stopRun(id: string) {
-  await sending.catch(() => {});
-  return fetch(chatUrl(id, "stop"), { method: "POST" });
-}
-
-export function makeTransport(latestOpeningId: () => string | undefined) {
-  return new DefaultChatTransport<ChatMessage>({
-    api: API,
-    fetch: (...request) => (sending = fetch(...request)),
+/** Reads a reply from its first word. */
+export const replyTransport = (replyId = "") =>
+  new DefaultChatTransport<ChatMessage>({
     // Lets the server take back the text of a model call that it has to repeat.
     headers: { "X-AI-SDK-Version": "7" },
-    // The server has the history, so one message is enough.
-    prepareSendMessagesRequest: ({ id, trigger, messageId, messages }) => ({
-      body: { id, trigger, messageId, message: messages.find((m) => m.id === messageId) ?? messages.at(-1) },
-    }),
-    // Asks for the reply even if it has ended since the page last heard of it.
-    prepareReconnectToStreamRequest: ({ id }) => ({
-      api: `${chatUrl(id, "stream")}?replay=${encodeURIComponent(latestOpeningId() ?? "")}`,
-    }),
+    prepareReconnectToStreamRequest: () => ({ api: `${API}${CHAT}/stream?replay=${encodeURIComponent(replyId)}` }),
   });
+
+/** Something that the customer has done. Each names what it is about, so it is safe to send late, or twice. */
+export type Action = { id: string; name: string; text?: string; path: string; body: object; headers?: object };
+export type Draft = { text: string; files: FileUIPart[] };
+
+const toChat = (name: string, body: object): Action => ({
+  id: generateId(),
+  name,
+  path: "/chat",
+  body: { id: chatId, ...body },
+});
+const toSession = (name: string, path: string, body: object): Action => ({
+  id: generateId(),
+  name,
+  path,
+  body: { sessionId: chatId, ...body },
+});
+const userMessage = (id: string, { text, files }: Draft) => ({
+  id,
+  role: "user",
+  parts: [...files, ...(text.trim() ? [{ type: "text", text }] : [])],
+});
+
+export const actions = {
+  send: (draft: Draft, id = generateId()): Action => ({
+    ...toChat("Your message", { message: userMessage(id, draft) }),
+    id,
+    text: draft.text,
+  }),
+  // With `lastMessageId`, the server refuses to delete turns that this tab has not shown.
+  edit: (messageId: string, draft: Draft, lastMessageId: string): Action => ({
+    ...toChat("Your edit", { messageId, lastMessageId, message: userMessage(messageId, draft) }),
+    text: draft.text,
+  }),
+  regenerate: (replyId: string) =>
+    toChat("Regenerate", { trigger: "regenerate-message", messageId: replyId, lastMessageId: replyId }),
+  goOn: (name: string, replyId: string) => toChat(name, { message: { id: replyId, role: "assistant", parts: [] } }),
+  stop: (replyId: string): Action => ({
+    ...toSession("Stop", `${CHAT}/stop`, {}),
+    headers: { "X-Last-Message-Id": replyId },
+  }),
+  decide: (toolCallId: string, approved: boolean) =>
+    toSession(approved ? "Approve" : "Deny", "/submit-tool-result", { toolCallId, approved }),
+  withdraw: (messageId: string) => toSession("Withdraw", "/withdraw", { messageId }),
+  answer: (toolCallId: string, result: unknown) => toSession("Answer", "/submit-tool-result", { toolCallId, result }),
+};
+
+/** Resolves once the server has stored an action. */
+export async function deliver({ path, body, headers }: Action) {
+  const response = await request(path, {
+    method: "POST",
+    headers: { "Content-Type": "application/json", ...headers },
+    body: JSON.stringify(body),
+  });
+  // Every tab reads replies in the same way, whoever began them, so this copy is not needed.
+  if (path === "/chat") return response.body?.cancel().catch(() => {});
+  const { status = "accepted", withdrawn = true } = await response.json();
+  if (status !== "accepted") throw new Refusal("already_answered");
+  if (!withdrawn) throw new Refusal("no_longer_waiting");
 }

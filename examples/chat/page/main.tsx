@@ -1,16 +1,20 @@
-import { generateId } from "ai";
 import { createRoot } from "react-dom/client";
-import { failureOf, loadHistory } from "./api";
+import { type About, chatId } from "./api";
 import { Conversation } from "./Conversation";
-import { Problem } from "./Problem";
+import { repeat } from "./repeat";
+import { wordsFor } from "./words";
 
-// The chat's id is in the address, so a reload or a second tab comes back to it.
-const id = new URLSearchParams(location.search).get("chat") || generateId();
-history.replaceState(null, "", `?chat=${encodeURIComponent(id)}`);
+history.replaceState(null, "", `?chat=${encodeURIComponent(chatId)}`);
+
+// The first click of a double click may put another button under the pointer, so the second does nothing.
+document.addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), { capture: true });
 
 const root = createRoot(document.getElementById("root")!);
-try {
-  const [messages, about] = await Promise.all([loadHistory(id), fetch("/about").then((found) => found.json())]);
+const end = repeat(async () => {
+  const response = await fetch("/about").catch(() => undefined);
+  if (!response?.ok) return root.render(<p className="problem">{wordsFor("unreachable")}</p>);
+  const about: About = await response.json();
+  end();
   root.render(
     <>
       <header>
@@ -20,9 +24,7 @@ try {
           New chat
         </a>
       </header>
-      <Conversation id={id} history={messages} />
+      <Conversation about={about} />
     </>,
   );
-} catch (error) {
-  root.render(<Problem failure={failureOf(error as Error)} onRetry={() => location.reload()} />);
-}
+});
