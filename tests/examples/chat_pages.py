@@ -23,6 +23,8 @@ from tests.support.waiting import PATIENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
+# The page rests a second between its tries. A quarter of that keeps the tests short.
+_HURRY = "{ const wait = setTimeout; setTimeout = (then, ms, ...rest) => wait(then, ms === 1000 ? 250 : ms, ...rest); }"
 
 
 def example(name):
@@ -151,6 +153,7 @@ async def tabs_of(browser):
         contexts[-1].set_default_timeout(PATIENCE * 1000)
         page = await contexts[-1].new_page()
         page.on("pageerror", lambda error: uncaught.append(error))
+        await page.add_init_script(_HURRY)
         await page.goto(f"{url}/?chat={chat_id}")
         return Tab(page)
 

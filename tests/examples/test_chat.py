@@ -103,6 +103,14 @@ async def test_an_approval_that_another_tab_has_denied_says_that_it_was_not_used
     await stale.says("Denied")
 
 
+async def test_an_approval_that_has_only_just_appeared_takes_no_click(open_tab):
+    tab = await open_tab()
+    await tab.page.add_style_tag(content="* { animation-play-state: paused !important }")
+    await tab.send("Refund order 1105")
+    await expect(tab.button("Approve")).to_be_enabled()
+    await expect(tab.button("Approve")).to_have_css("pointer-events", "none")
+
+
 async def test_what_is_typed_during_a_reply_waits_in_every_tab_and_can_be_withdrawn(shop, open_tab):
     first, second = await open_tab(), await open_tab()
     await first.send("slow one")
@@ -377,6 +385,7 @@ async def test_a_long_chat_opens_at_its_end_and_keeps_the_earlier_pages_that_wer
     await tab.shows(*everything[:46])
     await tab.send("say 23")
     await tab.shows(*everything)
+    await expect(tab.button("Regenerate")).to_be_in_viewport()
     await expect(tab.button("Show earlier messages")).to_have_count(0)
 
 

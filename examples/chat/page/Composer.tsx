@@ -8,12 +8,13 @@ type Props = {
   text: string;
   initialFiles?: FileUIPart[];
   maxBytes: number;
+  hidden?: boolean;
   onText: (text: string) => void;
   onSend: (draft: Draft) => void;
   children?: ReactNode;
 };
 
-export function Composer({ label, verb, text, initialFiles = [], maxBytes, onText, onSend, children }: Props) {
+export function Composer({ label, verb, text, initialFiles = [], maxBytes, hidden, onText, onSend, children }: Props) {
   const [files, setFiles] = useState(initialFiles);
   const [warning, setWarning] = useState("");
   const picker = useRef<HTMLInputElement>(null);
@@ -48,6 +49,7 @@ export function Composer({ label, verb, text, initialFiles = [], maxBytes, onTex
     input.value = "";
   }
 
+  if (hidden) return null; // It stays mounted, and so keeps its files.
   return (
     <>
       {warning && (

@@ -3,6 +3,7 @@ import type { FileUIPart } from "ai";
 import { memo } from "react";
 import ReactMarkdown, { type Components } from "react-markdown";
 import remarkGfm from "remark-gfm";
+import { API } from "./api";
 
 const COMPONENTS: Components = {
   // An image's address could carry the conversation away, so only its description is shown.
@@ -28,7 +29,7 @@ export const Markdown = memo(({ text }: { text: string }) => (
 
 export function Attachment({ file }: { file: FileUIPart }) {
   const name = file.filename ?? file.mediaType;
-  const ours = URL.parse(file.url, location.href)?.origin === location.origin;
+  const ours = file.url.startsWith(`${API}/`);
   return (
     <a className="file" href={file.url} download={file.filename ?? ""} rel="noreferrer">
       {ours && file.mediaType.startsWith("image/") && <img src={file.url} alt="" />}

@@ -1,3 +1,4 @@
+import { useEffect, useRef } from "react";
 import { type About, actions, type ChatMessage, type Draft } from "./api";
 import { Composer } from "./Composer";
 import { draftOf, Reply, UserMessage } from "./Messages";
@@ -26,12 +27,16 @@ export function Conversation({ about }: { about: About }) {
   const last = messages.at(-1);
   const idle = !chat.running && !chat.acting && !edit;
 
+  // What becomes of an action is told at the end of the thread, so go there.
+  const scroller = useRef<HTMLElement>(null);
+  useEffect(() => void (chat.acting && scroller.current?.scrollTo(0, 0)), [chat.acting]);
+
   const beginEdit = (message: ChatMessage) => setEdit({ ...draftOf(message), id: message.id, lastId: last!.id });
   const takeBack = (words: string) => setText((typed) => [typed, words].filter(Boolean).join("\n"));
 
   return (
     <>
-      <main>
+      <main ref={scroller}>
         <div className="thread" role="log" aria-busy={chat.running}>
           {view?.earlier && (
             <button className="quiet" onClick={() => chat.showEarlier(view.earlier!)}>
@@ -78,9 +83,8 @@ export function Conversation({ about }: { about: About }) {
             </a>
           ))}
         </nav>
-        {edit ? (
+        {edit && (
           <Composer
-            key="edit"
             label="Edited message"
             verb="Save"
             text={edit.text}
@@ -91,18 +95,18 @@ export function Conversation({ about }: { about: About }) {
           >
             <button onClick={() => setEdit(null)}>Cancel</button>
           </Composer>
-        ) : (
-          <Composer
-            label="Message"
-            verb="Send"
-            text={text}
-            maxBytes={about.maxBodyBytes}
-            onText={setText}
-            onSend={(draft) => (act(actions.send(draft)), setText(""))}
-          >
-            {chat.running && last && <button onClick={() => act(actions.stop(last.id))}>Stop</button>}
-          </Composer>
         )}
+        <Composer
+          label="Message"
+          verb="Send"
+          text={text}
+          hidden={edit !== null}
+          maxBytes={about.maxBodyBytes}
+          onText={setText}
+          onSend={(draft) => (act(actions.send(draft)), setText(""))}
+        >
+          {chat.running && last && <button onClick={() => act(actions.stop(last.id))}>Stop</button>}
+        </Composer>
       </footer>
     </>
   );

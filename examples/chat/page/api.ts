@@ -1,7 +1,7 @@
 // Everything that the page knows about the server.
 import { DefaultChatTransport, type FileUIPart, generateId, type UIMessage } from "ai";
 
-const API = "/api";
+export const API = "/api";
 
 // The chat's id is in the address, so a reload or a second tab comes back to it.
 export const chatId = new URLSearchParams(location.search).get("chat") || generateId();
