@@ -1,50 +1,53 @@
-import { Chat, useChat } from "@ai-sdk/react";
-import { lastAssistantMessageIsCompleteWithApprovalResponses, lastAssistantMessageIsCompleteWithToolCalls } from "ai";
-import { useEffect, useState } from "react";
-import { type ChatMessage, failureOf, lacksReply, loadHistory, makeTransport, opensTurn } from "./api";
+import { useChat } from "@ai-sdk/react";
+import { getToolName, isToolUIPart } from "ai";
+import { useEffect, useSyncExternalStore } from "react";
+import { actions, type ChatMessage, deliver, replyTransport } from "./api";
+import { repeat } from "./repeat";
+import { useOutbox } from "./useOutbox";
+import { useView } from "./useView";
 
-const DROPPED = ["network", "transport_stream_drop", "stream_truncated"];
+const BROWSER_TOOLS: Record<string, () => unknown> = {
+  time_zone: () => Intl.DateTimeFormat().resolvedOptions().timeZone,
+};
 
-function makeChat(id: string, messages: ChatMessage[]) {
-  let behind = false;
-  const chat: Chat<ChatMessage> = new Chat({
-    id,
-    messages,
-    transport: makeTransport(() => chat.messages.findLast(opensTurn)?.id),
-    sendAutomaticallyWhen: (state) =>
-      lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
-    onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
-      if (toolName !== "time_zone") return;
-      // Not awaited: it would wait for this very callback to end.
-      chat.addToolOutput({ tool: toolName, toolCallId, output: Intl.DateTimeFormat().resolvedOptions().timeZone });
-    },
-    // A message from elsewhere, such as a timer's, ends this stream, and the run goes on in a new reply.
-    onData: ({ type }) => void (behind ||= type === "data-message-added"),
-    onFinish: async () => {
-      if (!behind) return;
-      chat.messages = await loadHistory(id);
-      behind = false;
-      if (lacksReply(chat.messages)) await chat.resumeStream();
-    },
-  });
-  return chat;
+function onVisibilityChange(notify: () => void) {
+  document.addEventListener("visibilitychange", notify);
+  return () => document.removeEventListener("visibilitychange", notify);
 }
 
-/** The stock hook, picking up a reply after a reload, a lost connection or a deploy. */
-export function useDurableChat(id: string, history: ChatMessage[]) {
-  const [chat] = useState(() => makeChat(id, history));
-  const hook = useChat({ chat, resume: lacksReply(history) });
-  const failure = hook.error && failureOf(hook.error);
-  const reconnecting = failure !== undefined && DROPPED.includes(failure.code);
+/** Shows only what the server has: its view, and the reply under way, which the stock hook streams. */
+export function useDurableChat() {
+  // A browser has few connections for each server, so a hidden tab holds none.
+  const visible = useSyncExternalStore(onVisibilityChange, () => !document.hidden);
+  const { view, problem, refresh, showEarlier } = useView(visible);
+  const stored = view?.messages ?? [];
+  const last = stored.at(-1);
+  const running = view?.status === "active" || view?.status === "queued";
 
+  const streamId = `${view?.runId} ${last?.id}`;
+  const stream = useChat<ChatMessage>({ id: streamId, transport: replyTransport(last?.id), throttle: 50 });
   useEffect(() => {
-    if (!reconnecting) return;
-    const timer = setTimeout(chat.resumeStream, 1000);
-    return () => clearTimeout(timer);
-  }, [chat, reconnecting, hook.error]);
+    if (!running || !visible) return;
+    const end = repeat(() => stream.resumeStream().then(refresh));
+    return () => void (end(), stream.stop());
+  }, [streamId, running, visible]);
 
-  const busy = reconnecting || hook.status === "submitted" || hook.status === "streaming";
-  return { ...hook, busy, reconnecting, failure: reconnecting ? undefined : failure };
+  const call = last?.parts
+    .filter(isToolUIPart)
+    .find((part) => part.state === "input-available" && !part.providerExecuted && getToolName(part) in BROWSER_TOOLS);
+  useEffect(() => {
+    if (!call) return;
+    const answer = actions.answer(call.toolCallId, BROWSER_TOOLS[getToolName(call)]());
+    return repeat(() => deliver(answer).then(refresh));
+  }, [call?.toolCallId]);
+
+  // A stream begins again from the first step, so it is shown only once it has caught up with what is stored.
+  const live = stream.messages.find((message) => message.id === last?.id);
+  const ahead = running && last && live && live.parts.length >= last.parts.length;
+  const messages = ahead ? stored.with(-1, { ...last, parts: live.parts }) : stored;
+
+  const reconnecting = stream.error !== undefined;
+  return { view, messages, running, reconnecting, problem, showEarlier, ...useOutbox(refresh) };
 }
 
 export type DurableChat = ReturnType<typeof useDurableChat>;

@@ -1,9 +1,22 @@
 -- An entry may run these in the app's own transaction, through SQLAlchemy. That takes no :: after a parameter,
 -- and its drivers decode JSON in different ways, so casts are spelled out and JSON is selected as text.
 
+-- name: page_start
+-- Where the last `turns` turns before the position `before` begin. A hidden or an appended message begins no page.
+-- This does without agent_facts, which the first release leaves behind, and without parsing a body, which may hold NUL.
+-- It steps back by key, as Postgres would read and sort a whole history that it took for a short one.
+(WITH RECURSIVE walk (place, turns) AS (
+    SELECT least(CAST(%(before)s AS bigint), s.message_count), 0
+    UNION ALL SELECT place - 1, turns + coalesce((
+        SELECT CAST(role = 'user' AND strpos(body::text, '"helixHidden"') + strpos(body::text, '"helixAppended"') = 0 AS integer)
+        FROM {schema}.agent_messages WHERE session = s.key AND position = place - 1), 0)
+    FROM walk WHERE place > 0 AND turns < CAST(%(turns)s AS integer)
+) SELECT CAST(min(place) AS integer) FROM walk)
+
 -- name: session
 -- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
 -- those from the user's message `since` on. If there is no such message, that is the current turn's.
+-- 'page' is for those of the last `turns` turns.
 SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.tenant_id, s.user_id, s.parent, s.depth,
     s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
     EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
@@ -39,8 +52,35 @@ LATERAL (SELECT CASE
                 WHERE session = s.key AND kind = 'turn' AND name = CAST(%(since)s AS text) LIMIT 1),
             (SELECT max(position) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn'), 0)
     WHEN CAST(%(window)s AS text) = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
-    ELSE 0 END AS base) w
+    WHEN CAST(%(window)s AS text) = 'page' THEN {page_start}
+    ELSE 0 END AS base OFFSET 0) w
 WHERE s.id = %(id)s;
+
+-- name: earlier_page
+-- Some turns, and the message at `before`, which follows them.
+SELECT m.position, to_json(m)::text AS message
+FROM (SELECT key, {page_start} AS start FROM {schema}.agent_sessions s WHERE id = %(id)s OFFSET 0) page, LATERAL (
+    SELECT * FROM {schema}.agent_messages
+    WHERE session = page.key AND position BETWEEN page.start AND CAST(%(before)s AS bigint) OFFSET 0) m
+ORDER BY m.position;
+
+-- name: run_endings
+-- Each is found by its id alone, so that no plan goes through all of the session's runs.
+SELECT r.id::text, coalesce(r.status, s.status) AS status, r.outcome::text, r.format
+FROM {schema}.agent_sessions s, unnest(CAST(%(runs)s AS uuid[])) asked (id),
+    LATERAL (SELECT * FROM {schema}.agent_runs WHERE id = asked.id LIMIT 1) r
+WHERE s.id = %(id)s AND r.session = s.key;
+
+-- name: revision
+-- Mail and stops leave the version alone, so they are counted in beside it.
+SELECT stop IS NOT NULL AS stopping, json_build_array(key, version, status, stop IS NOT NULL, ARRAY(
+    SELECT m.key || ' ' || held FROM {schema}.agent_mail m
+    WHERE session = s.key AND body IS NOT NULL AND NOT timer ORDER BY m.key))::text AS facts
+FROM {schema}.agent_sessions s WHERE id = %(id)s;
+
+-- name: chunks_after
+SELECT first_sequence, body FROM {schema}.agent_chunks
+WHERE session = %(key)s AND last_sequence > %(after)s ORDER BY last_sequence;
 
 -- name: usage_since_commit
 -- The chunks that may have counted usage since the last commit, and that commit's own record of it.
