@@ -29,6 +29,7 @@ EVERY_ROUTE = [
     ChatRoute("POST", "/chat", "resume", "hello"),
     ChatRoute("GET", "/chat/{id}/stream", "read", "hello"),
     ChatRoute("GET", "/chat/{id}/messages", "read", "hello"),
+    ChatRoute("GET", "/chat/{id}/view", "read", "hello"),
     ChatRoute("POST", "/chat/{id}/stop", "stop", "refund"),
 ]
 

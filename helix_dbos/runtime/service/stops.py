@@ -15,12 +15,13 @@ from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.steps.endings import commit_ending, count_ending
 from helix_dbos.runtime.tasks import Background, logged
+from helix_dbos.session.commits import Commit
 from helix_dbos.session.formats import NewerSessionError
 from helix_dbos.session.model import Session, Stop
 from helix_dbos.session.planners.closing import stop_commit
 from helix_dbos.store import ownership
 from helix_dbos.store.database import Database
-from helix_dbos.store.loading import load_or_salvage
+from helix_dbos.store.loading import load_or_salvage, unfinished_text
 from helix_dbos.store.runs import find_run
 from helix_dbos.values.json import check_session_id
 
@@ -33,16 +34,19 @@ class Stops:
     report_abort: Callable[[LoadedAgent, Session, HelixError], Awaitable[None]]
     """Told of an aborted run that no process held, since such a run goes through no stages."""
 
-    async def request(self, session_id: str, stop: Stop) -> None:
-        """Ask the session's current run, and all beneath it, to stop. Returns once the request is durable."""
-        await self.background.shielded(self._request(check_session_id(session_id), stop))
+    async def request(self, session_id: str, stop: Stop, *, run_id: str | None = None) -> None:
+        """Ask the session's current run, and all beneath it, to stop. Returns once the request is durable.
 
-    async def _request(self, session_id: str, stop: Stop) -> None:
-        run = await find_run(self.db, session_id)
+        With `run_id`, only that run is stopped, or one that an answer has begun since.
+        """
+        await self.background.shielded(self._request(check_session_id(session_id), stop, run_id))
+
+    async def _request(self, session_id: str, stop: Stop, run_id: str | None) -> None:
+        run = await find_run(self.db, session_id, run_id)
         while (flagged := await ownership.request_stop(self.db, run.key, run.run_id, stop)) is None:
             had_mail, run = run.has_mail, await find_run(self.db, session_id)
             # An answer goes on with the same turn, and the mail was to be held. Any other run is a later one.
-            if not (run.entry == "answer" or had_mail):
+            if not (run.entry == "answer" or (had_mail and run_id is None)):
                 return
         if flagged and (worker := self.committer.worker):
             await logged("look for stops", worker.check_runs())
@@ -57,7 +61,12 @@ class Stops:
                 return
             agent = self.committer.agents.get(session.agent)
             session.shape = agent.state if agent else None
-            plan = partial(stop_commit, session, stop, replying=session.replying)
+            text = await unfinished_text(self.db, session)
+
+            def plan(refusal: HelixError | None) -> Commit:
+                kept = "" if refusal else text
+                return stop_commit(session, stop, refusal, replying=session.replying, text_so_far=kept)
+
             ending = (await commit_ending(partial(self.committer.commit, session), plan)).ending
             assert ending is not None
             count_ending(session.agent, ending)

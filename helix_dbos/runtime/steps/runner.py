@@ -174,6 +174,8 @@ class Runner:
         self._owned = True
         read = partial(loading.load_or_salvage, db, lease.session_id, loading.FOR_A_RUN)
         session, self._doomed = await through_outages(read)
+        # A run that is claimed only to be stopped keeps what its last process had streamed.
+        text = await through_outages(partial(loading.unfinished_text, db, session)) if session.stop else ""
         if self.gone or (session.run_id, session.epoch, session.owner) != (lease.run_id, lease.epoch, owner):
             raise RunSupersededError("Another process has the run.")
         if claims > MAX_FRUITLESS_CLAIMS and self._doomed is None:
@@ -181,7 +183,9 @@ class Runner:
                 f"The run lost its process {MAX_FRUITLESS_CLAIMS} times without making progress, so it may be "
                 "what kills them. Find the cause in the logs, then retry."
             )
-        return self.attach(session)
+        scope = self.attach(session)
+        scope.text_so_far.append(text)
+        return scope
 
     async def _step(self, scope: Scope) -> None:
         try:

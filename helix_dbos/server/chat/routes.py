@@ -94,9 +94,8 @@ async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     if not sends_json(caller.request):
         check_origin(caller.request)
     session = await caller.admit("stop")
-    if request.last_message_id is not None:
-        await _check_latest(caller, request.last_message_id)
-    await caller.service.stops.request(request.id, Stop("interrupt"))
+    run_id = request.last_message_id and await _run_showing(caller, request.last_message_id)
+    await caller.service.stops.request(request.id, Stop("interrupt"), run_id=run_id)
     with suppress(
         HelixError
     ):  # The run gets a moment to end, so that the page's next message is not refused.
@@ -104,11 +103,12 @@ async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     return SessionBody(session_id=request.id)
 
 
-async def _check_latest(caller: Caller, message_id: str) -> None:
+async def _run_showing(caller: Caller, message_id: str) -> str:
     """A stop may have been on its way for long, and must not end a reply that its sender never saw."""
-    _, turns = await read_turns(caller)
+    snapshot, turns = await read_turns(caller)
     if not any(message_id in (turn.opening.id, turn.reply_id) for turn in turns[-1:]):
         raise StaleStateError("That reply has ended already, so nothing was stopped.")
+    return snapshot.run_id
 
 
 async def _readable(caller: Caller) -> SessionInfo | None:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from helix_dbos.runtime.service.committer import Committer
+from helix_dbos.runtime.service.stops import Stops
 from tests.server.chat.desk import assert_refused, chunks_of, text_of, user
 from tests.support.waiting import eventually
 
@@ -107,6 +108,21 @@ async def test_a_stop_ends_only_the_reply_that_it_names(desk):
     assert await is_active()
     assert (await stop("%C3%BC2")).is_success
     assert chunks_of(await request)[-1]["messageMetadata"] == {"status": "interrupted"}
+
+
+async def test_a_turn_that_begins_just_after_a_stops_check_is_not_stopped(desk, monkeypatch):
+    request, reply = Stops.request, await first_reply(desk)
+    desk.scripts["Two"] = [desk.gated("Wait", ".")]
+
+    async def overtaken(*arguments, **options):
+        monkeypatch.undo()
+        await desk.helix.resume(desk.id, "Two")
+        await request(*arguments, **options)
+
+    monkeypatch.setattr(Stops, "request", overtaken)
+    await desk.http.post(f"/desk/chat/{desk.id}/stop", headers={"X-Last-Message-Id": reply})
+    desk.gate.set()
+    assert (await desk.helix.result(desk.id)).status == "completed"
 
 
 async def test_a_busy_chat_is_refused_in_words_for_a_customer(desk):
