@@ -57,6 +57,7 @@ from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.files import StoredFiles
+from helix_dbos.runtime.service.inspection import Inspection
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -291,6 +292,7 @@ def _service(
         sessions=Sessions(db, committer, stops, workflows, recent, background),
         reads=reads,
         lists=Lists(db),
+        inspection=Inspection(db),
         files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
         spending=Spending(db),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from helix_dbos.runtime.service.answers import Answers
 from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.files import StoredFiles
+from helix_dbos.runtime.service.inspection import Inspection
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -27,6 +28,7 @@ class Service:
     sessions: Sessions
     reads: Reads
     lists: Lists
+    inspection: Inspection
     files: StoredFiles
     schedules: Schedules
     spending: Spending
