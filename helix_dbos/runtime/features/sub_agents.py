@@ -4,6 +4,7 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Literal
+from weakref import WeakSet
 
 from helix_dbos.context import CallContext
 from helix_dbos.errors import CommitStoppedError, HelixError, InvalidInputError
@@ -13,9 +14,11 @@ from helix_dbos.runtime.calls.executor import Finished, Result, ToolExecutor, Wa
 from helix_dbos.runtime.calls.open_call import OpenCall
 from helix_dbos.runtime.features.children import LocalLink, answer_of, check_parent_goes_on, too_deep
 from helix_dbos.runtime.features.remote_stops import RemoteStops
-from helix_dbos.runtime.run.scope import RunFailure
+from helix_dbos.runtime.run.scope import RunFailure, Scope
 from helix_dbos.runtime.service import Service
+from helix_dbos.runtime.tasks import logged
 from helix_dbos.session import outcomes, stream
+from helix_dbos.session.commits import Commit
 from helix_dbos.session.effects.children import ChildStop
 from helix_dbos.session.ids import lifted_id
 from helix_dbos.session.model import Question
@@ -33,6 +36,7 @@ class SubAgentExecutor(ToolExecutor[Delegate]):
     def __init__(self, service: Service, remote_stops: RemoteStops) -> None:
         self._service = service
         self._remote_stops = remote_stops
+        self._checked: WeakSet[Scope] = WeakSet()
 
     def handles(self, tool: Tool) -> bool:
         return isinstance(tool, Delegate)
@@ -47,7 +51,23 @@ class SubAgentExecutor(ToolExecutor[Delegate]):
             context = scope.call_context(CallContext, call.info)
             link = tool.link(child.session_id, context, depth=scope.session.depth + 1)
             return await _Delegation(call, tool, child, link, self._remote_stops).run()
-        return await _Delegation(call, tool, child, LocalLink(self._service, scope, child), None).run()
+        result = await _Delegation(call, tool, child, LocalLink(self._service, scope, child), None).run()
+        if isinstance(result, Waiting) and not scope.session.delegated:
+            self._check_after_pause(scope)
+        return result
+
+    def _check_after_pause(self, scope: Scope) -> None:
+        """A child may be stopped while its parent's other calls still run, before there is a call to withdraw."""
+        answers = self._service.answers
+
+        async def check(result: RunResult, commit: Commit) -> None:
+            if result.status == "paused":
+                work = answers.withdraw_abandoned(scope.session)
+                answers.background.spawn(logged("withdraw a stopped sub-agent's calls", work))
+
+        if scope not in self._checked:
+            self._checked.add(scope)
+            scope.stages.after_run.append(check)
 
 
 def _copied(frame: ChunkFrame, call_id: str, parent_id: str) -> NewChunk | None:

@@ -1,5 +1,6 @@
 """Taking answers to pending calls. The one that completes the set starts the next run in the same commit."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -11,11 +12,13 @@ from helix_dbos.errors import (
     CommitStoppedError,
     HelixError,
     InvalidInputError,
+    NotFoundError,
     StaleStateError,
     TransportError,
 )
 from helix_dbos.results import AnswerResult
 from helix_dbos.runtime.engine import functions
+from helix_dbos.runtime.service import lifted
 from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
@@ -27,6 +30,7 @@ from helix_dbos.session.planners.answering import (
     check_result_type,
     signalled,
     timeouts,
+    withdrawals,
 )
 from helix_dbos.session.planners.editing import checked_edit
 from helix_dbos.session.planners.opening import upgraded_state
@@ -68,6 +72,9 @@ class Answers:
     stops: Stops
     background: Background
 
+    def __post_init__(self) -> None:
+        self.stops.before_sub_agent_stops.append(self.withdraw_abandoned)
+
     async def submit(
         self, session_id: str, call_id: str, answer: Answer, *, from_parent: bool = False
     ) -> Submitted:
@@ -77,9 +84,21 @@ class Answers:
         return await self._enter(check_session_id(session_id), given)
 
     async def attend(self, session_id: str) -> None:
-        """Answer a session's calls whose signals have come, and those that are overdue."""
+        """Answer a session's calls whose signals have come, that are overdue, or whose sub-agent was stopped."""
         if refusal := (await self._enter(session_id, None)).refusal:
             log_for(session_id, "").warning("A wait has ended, but the session cannot go on: %s", refusal)
+
+    async def withdraw_abandoned(self, session: Session) -> None:
+        """Close the calls of stopped sub-agents on this session's root. It goes on if no others wait."""
+
+        async def withdraw() -> None:
+            with suppress(NotFoundError):  # The whole tree has been deleted.
+                root = await lifted.root_of(self.db, session)
+                if root.stop is None and await lifted.abandoned(self.db, root, root.unanswered()):
+                    await self.attend(root.id)
+
+        # Outside the caller's context, so that a workflow which stops a sub-agent records no step for this.
+        await asyncio.shield(self.background.spawn(withdraw()))
 
     async def _enter(self, session_id: str, given: _Given | None) -> Submitted:
         async def open_run() -> JsonObject:
@@ -127,13 +146,14 @@ class Answers:
         return Submitted(result)
 
     async def _without_caller(self, session: Session) -> dict[str, Answer]:
-        """The answers that signals and the clock have given."""
+        """The answers that signals, the clock and the stops of sub-agents have given."""
         now = datetime.now(UTC)
         with before_any_write():
             came = await signals.find(
                 self.db, {one.signal_key for one in session.unanswered() if one.signal_key}
             )
-        return timeouts(session, now) | signalled(session, came)
+            abandoned = await lifted.abandoned(self.db, session, session.unanswered())
+        return timeouts(session, now) | signalled(session, came) | withdrawals(abandoned)
 
     def _checked(self, session: Session, question: Question, given: _Given) -> Answer:
         most, most_in_all = self.settings.result_limit, self.settings.limits.max_state_bytes

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from helix_dbos.errors import (
@@ -32,6 +32,8 @@ class Stops:
     background: Background
     report_abort: Callable[[LoadedAgent, Session, HelixError], Awaitable[None]]
     """Told of an aborted run that no process held, since such a run goes through no stages."""
+    before_sub_agent_stops: list[Callable[[Session], Awaitable[None]]] = field(default_factory=list)
+    """Told of a paused sub-agent whose run is about to be ended."""
 
     async def request(self, session_id: str, stop: Stop) -> None:
         """Ask the session's current run, and all beneath it, to stop. Returns once the request is durable."""
@@ -55,6 +57,10 @@ class Stops:
             session, _ = await load_or_salvage(self.db, session_id, "turn")
             if (stop := session.stop) is None or session.owner is not None:
                 return
+            # These come first. If this process dies in between, the stop is still due, and a worker does both.
+            if session.delegated and session.status == "paused":
+                for tell in self.before_sub_agent_stops:
+                    await logged("withdraw a stopped sub-agent's calls", tell(session))
             agent = self.committer.agents.get(session.agent)
             session.shape = agent.state if agent else None
             plan = partial(stop_commit, session, stop, replying=session.replying)

@@ -18,6 +18,9 @@ from helix_dbos.tools import ClientTool
 from helix_dbos.values.json import dumps
 from helix_dbos.values.shapes import Shape
 
+WITHDRAWN = "withdrawn"
+"""The value of the answer that closes a question whose sub-agent was stopped."""
+
 
 def check_answer(
     session: Session,
@@ -79,6 +82,14 @@ def signalled(session: Session, signals: Mapping[str, Answer]) -> dict[str, Answ
         if asked.signal_key and (signal := signals.get(asked.signal_key))
         if asked.expires_at is None or signal.at <= asked.expires_at
     }
+
+
+def withdrawals(questions: Iterable[Question]) -> dict[str, Answer]:
+    """An answer for each question that nobody waits for any more.
+
+    It is stored as a timeout, which every release can pass down, and which runs nothing.
+    """
+    return {asked.call_id: Answer("timeout", WITHDRAWN) for asked in questions}
 
 
 def answers_commit(answers: Mapping[str, Answer], opening: OpenRun | None = None) -> Commit:
