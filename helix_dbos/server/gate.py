@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from helix_dbos.access import Access, Action, Authenticate, Authorize, Principal, is_outside_tenant, owns
 from helix_dbos.answers import Answer
-from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError, no_session
+from helix_dbos.errors import HelixError, InvalidInputError, NotFoundError, TransportError, no_session
 from helix_dbos.mail import OnBusy
 from helix_dbos.results import AnswerResult, OnPending, PendingCall, SessionInfo
 from helix_dbos.runtime.catalog import Catalog
@@ -52,6 +53,8 @@ class Caller:
         """The session that the request is about. Once it is set, every answer names it."""
         self.committed = False
         """Whether some of this request is stored, or may be, so that a failure must not invite a resend."""
+        self._granted: Access | None = None
+        """What `check` last allowed."""
 
     @property
     def service(self) -> Service:
@@ -134,12 +137,53 @@ class Caller:
             arguments=arguments,
         )
         if await self._allows(access):
+            self._granted = access
             return
         if session is not None:
             reading = replace(access, action="read", agent=session.agent, call=None, arguments=None)
             if action == "read" or not await self._allows(reading):
                 raise no_session(self.session_id)
         raise RequestRefused(403, f"This caller is not allowed the action '{action}' here.")
+
+    async def check_again(self) -> None:
+        """Raise if the reader of a stream has been signed out, or has lost the right that opened it.
+
+        While the database is away, only a plain refusal counts: the app's callbacks may well need it too.
+        """
+        try:
+            await self._admit_again()
+        except Exception as error:
+            if _is_refusal(error) or not await self._is_outage(error):
+                raise
+
+    async def _admit_again(self) -> None:
+        again = Caller(self.gate, self.request)
+        await again.authenticate()
+        if (again.tenant_id, again.user_id) != (self.tenant_id, self.user_id):
+            raise RequestRefused(401, "These credentials now name another user.")
+        # A session keeps its user and its tenant, so the default rule needs no read.
+        if self.gate.authorize is None or self._granted is None:
+            return
+        try:
+            session = await self.session()
+        except TransportError:
+            if self._granted.session is None:
+                raise
+            session = self._granted.session
+        reading = Access(principal=again.principal, action="read", agent=session.agent, session=session)
+        self._granted = granted = replace(self._granted, principal=again.principal, session=session)
+        # A chat's reply is streamed to whoever may send the message or the answer, even if they may not read.
+        if not (await self._allows(reading) or (granted.action != "read" and await self._allows(granted))):
+            raise no_session(self.session_id)
+
+    async def _is_outage(self, error: Exception) -> bool:
+        if isinstance(error, TransportError):
+            return True
+        try:
+            await self.find()
+        except TransportError:
+            return True
+        return False
 
     async def _allows(self, access: Access) -> bool:
         if is_outside_tenant(self.principal, access.session):
@@ -210,6 +254,12 @@ class Caller:
         if asked.get(call_id) is not None:
             return None
         return AnswerResult("already_completed" if call_id in asked else "unknown_tool_call")
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, HTTPException):
+        return error.status_code < 500
+    return isinstance(error, RequestRefused | NotFoundError)
 
 
 async def call_app(function: Callable[[Any], Any], argument: object) -> Any:

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import math
+import random
 import re
 import signal
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from urllib.parse import quote
 
@@ -23,6 +24,7 @@ from helix_dbos.wire.sse import HEARTBEAT
 log = logging.getLogger("helix_dbos.server")
 
 _SHUTDOWN_CHECK_SECONDS = 0.5
+_MOST_SECONDS_UNCHECKED = 30
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.+-]+)*", re.ASCII)
 # nginx buffers unless it is told not to, and other proxies and compressors heed no-transform.
 _UNBUFFERED = {"Cache-Control": "no-cache, no-store, no-transform", "X-Accel-Buffering": "no"}
@@ -80,8 +82,8 @@ class Download(Response):
 class EventStream(Response):
     """Sends encoded events as they come, with a heartbeat whenever it has been quiet.
 
-    `events` is closed when the reader leaves. If it raises, or the server begins to shut down, the body
-    ends with `farewell`, which must tell the reader that the stream was cut short.
+    `events` is closed when the reader leaves. If it raises, the reader loses access, or the server begins to
+    shut down, the body ends with `farewell`, which must tell the reader that the stream was cut short.
     """
 
     media_type = "text/event-stream"
@@ -101,13 +103,15 @@ class EventStream(Response):
         self._farewell = farewell
         self._beat_at = math.inf
         self._sending = asyncio.Lock()
+        self.check_reader: Callable[[], Awaitable[None]] | None = None
+        """Awaited at intervals. It raises if the reader may read no more."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         self._beat_at = time.monotonic() + self._heartbeat
         tasks = [
             asyncio.create_task(work)
-            for work in (self._relay(send), self._tick(send), _disconnected(receive))
+            for work in (self._relay(send), self._tick(send), self._guard(send), _disconnected(receive))
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -139,6 +143,23 @@ class EventStream(Response):
             await asyncio.sleep(min(self._heartbeat / 2, _SHUTDOWN_CHECK_SECONDS))
             if time.monotonic() >= self._beat_at:
                 await self._send(send, HEARTBEAT)
+        await self._send(send, self._farewell, last=True)
+
+    async def _guard(self, send: Send) -> None:
+        """It has a task of its own, so that a slow check holds up neither events nor heartbeats."""
+        interval = min(2 * self._heartbeat, _MOST_SECONDS_UNCHECKED)
+        while True:
+            # Readers who attach together, as after a deploy, drift apart.
+            await asyncio.sleep(interval * random.uniform(0.8, 1))
+            try:
+                if self.check_reader is not None:
+                    await self.check_reader()
+            except (HelixError, HTTPException) as refusal:
+                log.info("A stream was ended, since its reader is no longer let in: %s", refusal)
+                break
+            except Exception:
+                log.exception("A stream was ended, since its reader could not be checked.")
+                break
         await self._send(send, self._farewell, last=True)
 
     async def _send(self, send: Send, body: bytes, *, last: bool = False) -> None:

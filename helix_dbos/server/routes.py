@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 
 from helix_dbos.errors import InvalidInputError, StreamDropError
 from helix_dbos.runtime.service.committer import Started
@@ -149,10 +148,9 @@ async def sse(caller: Caller, request: StreamRequest) -> EventStream:
     if run_id is None and request.follow and cursor is not None:
         run_id = await reads.run_at(request.session_id, cursor)
     run_id = session.run_id if run_id is None else run_id
-    if request.follow:  # It has no end of its own, so a reader who has lost access must be put out.
-        admit_again = partial(caller.admit, "read")
+    if request.follow:
         batches = await reads.later_batches(
-            request.session_id, from_sequence=cursor, run_id=run_id, between_runs=admit_again
+            request.session_id, from_sequence=cursor, run_id=run_id, between_runs=caller.check_again
         )
     else:
         batches = await reads.batches(request.session_id, from_sequence=cursor, run_id=run_id)

@@ -16,7 +16,7 @@ from helix_dbos.errors import NotFoundError
 from helix_dbos.server.gate import Caller, Gate
 from helix_dbos.server.parsing import HEADER, RequestModel, parse
 from helix_dbos.server.reading import read_json
-from helix_dbos.server.responses import error_response, json_response
+from helix_dbos.server.responses import EventStream, error_response, json_response
 from helix_dbos.values.json import JsonObject
 from helix_dbos.wire.headers import SESSION_ID, to_header
 
@@ -86,6 +86,8 @@ class _Endpoint:
         values = await self._values(caller.request)
         caller.session_id = self.route.takes.session_in(values) or ""
         answer = await self.route.handler(caller, parse(self.route.takes, values))
+        if isinstance(answer, EventStream):
+            answer.check_reader = caller.check_again
         return answer if isinstance(answer, Response) else json_response(answer)
 
     async def _values(self, request: Request) -> JsonObject:
