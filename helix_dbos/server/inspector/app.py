@@ -36,7 +36,7 @@ _PAGE_HEADERS = {
 def build_inspector(
     service: Callable[[], Service], catalog: Catalog, *, authorize: Operator, chat_agent: str | None = None
 ) -> ASGIApp:
-    """Build the app of `Helix.inspector`. With a `chat_agent`, the page can also send messages."""
+    """Build the app of `Helix.inspector`. With a `chat_agent`, the page can also start sessions."""
     if not callable(authorize):
         raise InvalidInputError(
             "inspector() needs authorize=, a function from a request to an operator's name."
@@ -56,7 +56,7 @@ def build_inspector(
     )
     static = files(__package__) / "static"
     assets = [_asset(file.name, file.read_bytes()) for file in static.iterdir()]
-    table = [*filter(None, assets), *api.ROUTES, *([api.SEND] if chat_agent else [])]
+    table = [*filter(None, assets), *api.ROUTES, *([api.START] if chat_agent else [])]
     return Router(served(gate, table), default=not_found("The inspector has no such page."))
 
 

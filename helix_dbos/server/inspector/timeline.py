@@ -1,4 +1,4 @@
-"""A session as one ordered account. It is built from the history, so it outlasts the stream's chunks."""
+"""A whole session as one ordered account, for `helix-dbos show`. The page reads it in parts: see `session.py`."""
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,12 +17,11 @@ from helix_dbos.values.json import JsonObject
 Item = TypeVar("Item")
 
 
-async def read_session(service: Service, session_id: str, *, last: int | None = None) -> JsonObject:
-    """All that is known of a session, with the `last` entries of its timeline.
+async def read_session(service: Service, session_id: str) -> JsonObject:
+    """All that is known of a session, with its timeline.
 
     A damaged history is reported as `problem`, beside what can still be read.
     """
-    # Read first, so that whoever polls the summary sees it change after any of the reads below.
     info = await service.lists.session(session_id)
     snapshot: Snapshot | None = None
     checkpoints, problem = [], None
@@ -33,7 +32,6 @@ async def read_session(service: Service, session_id: str, *, last: int | None = 
         problem = error
     runs = await every(partial(service.lists.runs, session_id))
     entries = list(timeline(runs, checkpoints, [*snapshot.messages, *snapshot.staged] if snapshot else []))
-    earlier = 0 if last is None else max(len(entries) - last, 0)
     latest_start = runs[-1].start_sequence if runs else 0
     return {
         "session": record(info),
@@ -42,8 +40,8 @@ async def read_session(service: Service, session_id: str, *, last: int | None = 
         "streamSequence": snapshot.stream_sequence if snapshot else latest_start,
         "pending": record(await every(partial(service.lists.pending, id=session_id))),
         "children": record(await every(partial(service.lists.sessions, parent=session_id))),
-        "timeline": entries[earlier:],
-        "earlier": earlier,
+        "timeline": entries,
+        "earlier": 0,
         "problem": record(problem),
     }
 

@@ -3,7 +3,10 @@ import pytest
 
 from helix_dbos import InvalidInputError
 from tests.cli.agents import desk
+from tests.cli.conftest import helix
 from tests.support.serving import serving
+
+__all__ = ["helix"]
 
 OPERATOR = {"x-operator": "manager-4"}
 APPROVAL = {"sessionId": "s", "toolCallId": "call_0_0", "approved": True}
@@ -56,8 +59,14 @@ async def test_bad_requests_are_typed_and_an_operator_cannot_speak_for_the_user(
         (http.post("/api/retry", json={"sessionId": "s"}), 409),
         (http.get("/api/session", params={"sessionId": "s\0"}), 400),
         (http.get("/api/session", params={"sessionId": "nobody"}), 404),
-        (http.get("/api/mailbox", params={"sessionId": "nobody"}), 404),
-        (http.get("/api/mailbox", params={"sessionId": "s", "limit": "1001"}), 400),
+        (http.get("/api/history", params={"sessionId": "nobody", "through": "1"}), 404),
+        (http.get("/api/session", params={"sessionId": "s", "mail": "1001"}), 400),
+        (http.get("/api/live", params={"sessionId": "s", "after": "9999"}), 400),
+        (http.get("/api/file", params={"sessionId": "s", "name": "none"}), 404),
+        (http.get("/api/overview", params={"period": "year"}), 400),
+        (http.get("/api/overview", params={"tenantId": "a\0"}), 400),
+        (http.post("/api/send", json={"sessionId": "s", "message": " "}), 400),
+        (http.post("/api/send", json={"sessionId": "nobody", "message": "hello"}), 404),
         (http.get("/api/sessions", params={"status": "odd"}), 400),
         (http.get("/api/inbox", params={"metadata": "[1]"}), 400),
         (http.get("/api/inbox", params={"cursor": "x"}), 400),
@@ -67,10 +76,12 @@ async def test_bad_requests_are_typed_and_an_operator_cannot_speak_for_the_user(
     ]:
         answer = await request
         assert (answer.status_code, answer.json().keys()) == (status, {"error", "code"}), answer.url
-    spoken = {"sessionId": "s", "message": "forged"}
-    assert (await http.post("/api/send", json=spoken)).status_code == 404
+    spoken = {"sessionId": "s", "message": "forged", "author": "u1"}
+    assert (await http.post("/api/start", json=spoken)).status_code == 404
     await http.post("/api/resume", json=spoken)
     assert "forged" not in [message.text for message in await helix.messages("s")]
+    await http.post("/api/send", json=spoken)
+    assert [mail.author for mail in await helix.mailbox("s")] == ["manager-4"]
 
 
 async def test_authorize_is_required_and_must_name_the_operator(helix):

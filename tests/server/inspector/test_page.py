@@ -1,41 +1,20 @@
-"""The inspector's flows, in Chromium. It is mounted under a prefix, as an app would mount it."""
+"""The inspector's main flows, in Chromium."""
 
 import re
 from datetime import timedelta
 
-import psycopg
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
-from starlette.routing import Mount, Router
 
 from helix_dbos import Helix
 from tests.cli.agents import desk
-from tests.support.browser import browser_page
+from tests.server.inspector.office import button, panel, status_becomes
 from tests.support.replicas import QUICK_FAILOVER, Replicas
-from tests.support.serving import serving
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-
-
-@pytest.fixture
-async def page(helix):
-    """A page whose base URL is the inspector's. It may ask for nothing outside that, nor break the CSP."""
-    app = Router([Mount("/admin/agents", helix.inspector(authorize=lambda request: "manager-4"))])
-    async with serving(app) as origin, browser_page(base_url=f"{origin}/admin/agents/") as page:
-        requested, logged = [], []
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("console", lambda message: logged.append(message.text))
-        yield page
-        assert all(address.startswith(f"{origin}/admin/agents") for address in requested)
-        assert not [text for text in logged if "Content Security Policy" in text]
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-async def status_becomes(page, status):
-    await expect(page.get_by_role("status", name="Status")).to_have_text(status)
 
 
 async def tab_to(page, target):
@@ -67,9 +46,8 @@ async def test_sessions_are_listed_filtered_and_opened(helix, page):
     await ids.get_by_role("link").click()
     await expect(page.get_by_label("Timeline")).to_contain_text("Done: Reply 1: hello")
     await expect(page.locator(".ended")).to_contain_text(re.compile(r"3 requests.*2,400 in, 68 out.*\d m?s"))
-    await expect(page.get_by_label("Send a message")).to_have_count(0)
     await page.get_by_label("Children").get_by_role("link").click()
-    await expect(page.get_by_label("Session", exact=True)).to_contain_text("Agentclerk")
+    await expect(panel(page, "Session")).to_contain_text("Agentclerk")
 
 
 async def test_the_inbox_is_worked_through_by_keyboard_alone(helix, page):
@@ -81,9 +59,9 @@ async def test_the_inbox_is_worked_through_by_keyboard_alone(helix, page):
     await expect(cards.first).to_contain_text(str(2**60 + 1))
     await tab_to(page, button(cards.first, "Approve"))
     await page.keyboard.press("Enter")
-    await expect(cards).to_have_count(1)
+    await expect(cards.first).to_contain_text("approved by manager-4")
 
-    await tab_to(page, page.get_by_label("Reason for denying"))
+    await tab_to(page, cards.last.get_by_label("Reason for denying"))
     await page.keyboard.type("too ")
     async with page.expect_response("**/api/inbox"):  # A refresh must not take the typing or the focus.
         pass
@@ -134,6 +112,7 @@ async def test_a_call_that_waits_for_a_signal_names_it_and_offers_no_answer(heli
     await helix.signal("parcel-7")
     await status_becomes(page, "completed")
     await expect(card).to_have_count(0)
+    await expect(page.get_by_label("Call ship")).to_contain_text("the signal parcel-7 came")
 
 
 async def test_a_session_that_a_timer_created_shows_the_timer(helix, page):
@@ -177,6 +156,12 @@ async def test_a_failure_is_typed_and_can_be_retried_and_forked(helix, page, tmp
     await expect(page.get_by_role("heading", level=1)).not_to_have_text("s")
     await expect(page.locator(".text")).to_have_text(["hello", "Reply 1: hello"])
     assert len((await helix.sessions()).items) == 2
+    await expect(panel(page, "Session")).to_contain_text("Forked froms")
+    await panel(page, "Session").get_by_role("link").click()
+    await expect(page.get_by_role("heading", level=1)).to_have_text("s")
+    await page.go_back()
+    await helix.delete("s")
+    await expect(panel(page, "Session")).to_contain_text("Forked froma deleted session")
 
 
 def replica_of(url):
@@ -184,7 +169,7 @@ def replica_of(url):
 
 
 class TestFromAProcessThatRunsNothing:
-    @pytest.fixture
+    @pytest_asyncio.fixture(loop_scope="module")
     async def helix(self, url):
         async with Helix(url, worker=False) as helix:
             yield helix
@@ -204,7 +189,12 @@ class TestFromAProcessThatRunsNothing:
 
 
 async def test_text_is_only_text_and_context_never_leaves_the_server(helix, page):
-    options = {"user_id": MARKUP, "metadata": {MARKUP: MARKUP}, "context": {"tenant": "trusted-value"}}
+    options = {
+        "tenant_id": MARKUP,
+        "user_id": MARKUP,
+        "metadata": {MARKUP: MARKUP},
+        "context": {"tenant": "trusted-value"},
+    }
     await helix.run(desk, f"parrot {MARKUP}\u202e\u200f", session_id=MARKUP, **options)
     answers = set()
     page.on("response", lambda response: answers.add(response.url))
@@ -212,21 +202,12 @@ async def test_text_is_only_text_and_context_never_leaves_the_server(helix, page
     await page.get_by_role("link", name=MARKUP).click()
     await expect(page.get_by_label("Timeline")).to_contain_text(f"ValueError: {MARKUP}\\u202e\\u200f")
     await expect(page.locator("main img, main b")).to_have_count(0)
+    await helix.run(desk, "refund 7", session_id=MARKUP)
+    await helix.schedule(MARKUP, desk, "hello", cron="@yearly", context=options["context"])
+    for view in ("#/inbox", "#/overview", "#/schedules"):
+        await page.goto(view)
+        await expect(page.locator("main")).to_contain_text(MARKUP)
+        await expect(page.locator("main img, main b")).to_have_count(0)
     assert any("api/session?" in address for address in answers)
     for address in list(answers):
         assert "trusted-value" not in await (await page.request.get(address)).text()
-
-
-async def test_a_long_history_is_shown_from_its_end_and_a_damaged_one_says_so(url, helix, page):
-    for _ in range(51):
-        await helix.run(desk, "hello", session_id="s")
-    await page.goto("#/session?id=s")
-    await expect(page.locator(".run h2").first).to_have_text("Run 2")
-    await page.get_by_role("button", name="Show earlier").click()
-    await expect(page.locator(".run h2").first).to_have_text("Run 1")
-
-    with psycopg.connect(url) as connection:
-        connection.execute("DELETE FROM helix.agent_messages WHERE position = 1")
-    await page.reload()
-    await expect(page.locator(".box.error")).to_contain_text("state_history_incomplete")
-    await expect(page.locator(".run")).to_have_count(51)

@@ -21,24 +21,44 @@ export function el(selector, ...children) {
     if (typeof value === "function") node[name] = value;
     else node.setAttribute(name, value);
   }
-  node.append(...children.flat().filter((child) => child || child === 0).map(asNode));
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0).map(asNode));
   return node;
 }
 
-/** Shows one node for each item. An unchanged item keeps its node, and so its focus, typing and folds. */
-export function sync(parent, items, build) {
-  const wanted = new Map(items.map((item) => [JSON.stringify(item), item]));
-  const kept = new Map();
-  for (const node of [...parent.children]) {
-    if (wanted.has(node.signature)) kept.set(node.signature, node);
-    else remove(node);
-  }
+/** Shows one node for each item. An unchanged item keeps its node, and one whose key is the same keeps its folds. */
+export function sync(parent, items, build, keyOf = (item) => item?.key) {
+  const old = new Map([...parent.children].map((node) => [node.key, node]));
+  const nodes = items.map((item) => {
+    const signature = JSON.stringify(item);
+    const key = keyOf(item) ?? signature;
+    const before = old.get(key);
+    if (before?.signature === signature) return before;
+    const node = Object.assign(build(item), { key, signature });
+    if (before) takeOver(before, node);
+    return node;
+  });
+  arrange(parent, nodes);
+}
+
+/** Makes these the parent's children. Those that stay are not moved, which would take their focus. */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const node of [...parent.children]) if (!wanted.has(node)) remove(node);
   let next = parent.firstElementChild;
-  for (const [signature, item] of wanted) {
-    const node = kept.get(signature) ?? Object.assign(build(item), { signature });
+  for (const node of nodes) {
     if (node === next) next = next.nextElementSibling;
     else parent.insertBefore(node, next);
   }
+}
+
+function takeOver(before, node) {
+  const all = (root, selector) => [...root.querySelectorAll(selector)];
+  const folds = all(node, "details");
+  all(before, "details").forEach((fold, place) => folds[place] && (folds[place].open = fold.open));
+  const focused = all(before, "summary, a").indexOf(document.activeElement);
+  if (focused < 0) return;
+  before.replaceWith(node);
+  all(node, "summary, a")[focused]?.focus({ preventScroll: true });
 }
 
 function remove(node) {

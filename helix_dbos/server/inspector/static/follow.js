@@ -1,45 +1,53 @@
-// Following a run's stream, for what has happened since the session was last read.
+// Following a run, for the text that has come since the session was last read.
 
-import { parse, url } from "./api.js";
+import { get } from "./api.js";
 
-const LIVE_ONLY = ["text_delta", "thinking", "custom"];
+const POLL_MS = 250;
 
 export class Follower {
+  /** Why the text may be behind, if it may. */
+  failure = null;
   #chunks = [];
-  #source = null;
+  #cursor = 0;
+  #polling = null;
 
-  /** `onText` is called when there is more live text, and `onStored` when the session should be read again. */
-  constructor(sessionId, onText, onStored) {
-    Object.assign(this, { sessionId, onText, onStored });
+  /** `onText` is called when there is more live text, and `onCommit` when the session should be read again. */
+  constructor(sessionId, onText, onCommit) {
+    Object.assign(this, { sessionId, onText, onCommit });
   }
 
   /** Takes a reading of the session: drops what it covers, and follows its run if there is one. */
-  catchUp({ streamSequence, status }) {
-    const running = status === "queued" || status === "active";
-    this.#chunks = this.#chunks.filter((chunk) => running && chunk.sequence > streamSequence);
-    if (running && (this.#source === null || this.#source.readyState === EventSource.CLOSED)) this.#open(streamSequence);
+  catchUp(streamSequence, running) {
+    if (!running) return this.close();
+    this.#chunks = this.#chunks.filter((chunk) => chunk.sequence > streamSequence);
+    this.#cursor = Math.max(this.#cursor, streamSequence);
+    if (this.#polling === null) this.#poll((this.#polling = new AbortController()).signal);
   }
 
-  #open(fromSequence) {
-    this.#chunks = [];
-    const source = (this.#source = new EventSource(url("api/stream", { sessionId: this.sessionId, fromSequence })));
-    source.addEventListener("chunk", (event) => {
-      const { sequence, chunk } = parse(event.data);
-      if (!LIVE_ONLY.includes(chunk.type)) return this.onStored();
-      this.#chunks.push({ ...chunk, sequence });
-      this.onText();
-    });
-    source.addEventListener("rewound", (event) => {
-      const { agentId, atSequence = 0 } = parse(event.data);
-      this.#chunks = this.#chunks.filter((chunk) => chunk.agentId !== agentId || chunk.sequence <= atSequence);
-      this.onText();
-    });
-    for (const ending of ["end", "fail", "truncated"]) {
-      source.addEventListener(ending, () => {
-        this.close();
-        if (ending === "end") this.onStored(); // After the others, the next poll attaches again.
-      });
+  async #poll(signal) {
+    while (!signal.aborted) {
+      try {
+        if (!document.hidden) this.#take(await get("live", { sessionId: this.sessionId, after: this.#cursor }, signal));
+        this.failure = null;
+      } catch (error) {
+        if (signal.aborted) return;
+        this.failure = error;
+        this.#polling = null; // The next reading that succeeds begins again.
+        return;
+      }
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
+  }
+
+  #take({ chunks, cursor, committed }) {
+    for (const chunk of chunks.filter(({ sequence }) => sequence > this.#cursor)) {
+      const { type, agentId, atSequence = 0 } = chunk;
+      if (type === "rewound") this.#chunks = this.#chunks.filter((old) => old.agentId !== agentId || old.sequence <= atSequence);
+      else this.#chunks.push(chunk);
+    }
+    this.#cursor = Math.max(this.#cursor, cursor);
+    if (chunks.length) this.onText();
+    if (committed) this.onCommit();
   }
 
   /** Timeline entries for the text that is not stored yet: one for each agent, step and kind. */
@@ -57,7 +65,7 @@ export class Follower {
   }
 
   close() {
-    this.#source?.close();
-    this.#source = null;
+    this.#polling?.abort();
+    [this.#polling, this.#chunks, this.#cursor, this.failure] = [null, [], 0, null];
   }
 }

@@ -1,31 +1,26 @@
-// The list of sessions and the inbox. Filters and the page's cursor live in the address, so both can be shared.
+// The views that are tables: sessions, owed results and schedules.
 
-import { get, url } from "./api.js";
+import { action } from "./actions.js";
+import { get, post } from "./api.js";
+import { starter } from "./composer.js";
 import { el, sync } from "./dom.js";
-import { mailCard } from "./mail.js";
-import { badge, composer, heading, moment, pendingCard, sessionLink, sessionUrl, tokens } from "./parts.js";
+import { SESSION_FIELDS, anyOf, choice, filters, pager } from "./filters.js";
+import { badge, dollars, errorBox, heading, moment, sessionLink, sessionUrl, tokens } from "./parts.js";
+import { holding, pointedAt } from "./place.js";
 
 const STATUSES = ["queued", "active", "paused", "completed", "failed", "interrupted"];
-const COLUMNS = ["Session", "Agent", "Status", "User", "Messages", "Tokens", "Updated"];
 
-function filters(route, query, name, label, choices) {
-  const field = (key, text, placeholder = "") =>
-    el("label", text, el("input", { name: key, value: query[key] ?? "", placeholder }));
-  const select = el("select", { name }, el("option", { value: "" }, "any"), choices.map((one) => el("option", one)));
-  select.value = query[name] ?? "";
-  const onsubmit = (event) => {
-    event.preventDefault();
-    location.hash = url(route, Object.fromEntries(new FormData(event.target)));
+/** One page of the list `name`. `columns` maps each heading to the function that fills its cell. */
+function table(name, query, columns, nothing) {
+  const [rows, footer] = [el("tbody"), el("div")];
+  const row = (item) => el("tr", Object.entries(columns).map(([label, cell]) => el("td", { "data-label": label }, cell(item))));
+  const refresh = async (signal) => {
+    const { items, nextCursor } = await get(name, query, signal);
+    holding(pointedAt(), () => sync(rows, items, row));
+    sync(footer, [{ nextCursor, empty: !items.length }], (page) => pager(`#/${name}`, query, page, nothing));
   };
-  return el(
-    "form.row.filters",
-    { onsubmit, role: "search" },
-    el("label", label, select),
-    field("agent", "Agent"),
-    field("userId", "User"),
-    field("metadata", "Metadata", '{"key": "value"}'),
-    el("button", "Filter"),
-  );
+  const head = el("thead", el("tr", Object.keys(columns).map((label) => el("th", { scope: "col" }, label))));
+  return { nodes: [el("div.card.table", { tabindex: -1 }, el("table", head, rows)), footer], refresh };
 }
 
 function finder() {
@@ -37,52 +32,66 @@ function finder() {
   return el("form.row", { onsubmit }, id, el("button", "Open"));
 }
 
-/** Keeps `list` showing one page of `name`, above a line that says when it is empty or has more. */
-function paged(name, query, list, build, nothing, itemsOf = (page) => page.items) {
-  const footer = el("div.footer");
-  const refresh = async () => {
-    const page = await get(name, query);
-    const { items, nextCursor } = page;
-    sync(list, itemsOf(page), build);
-    const more = el("a", { href: url(`#/${name}`, { ...query, cursor: nextCursor }) }, "Next page");
-    sync(footer, nextCursor || !items.length ? [nextCursor] : [], () => (nextCursor ? more : el("p.muted", nothing)));
-  };
-  return { footer, refresh };
-}
-
-function sessionRow(session) {
-  const { sessionId, agent, status, userId, messageCount, usage, updatedAt } = session;
-  const cells = [sessionLink(sessionId), agent, badge(status), userId, messageCount, tokens(usage), moment(updatedAt)];
-  return el("tr", cells.map((cell) => el("td", cell)));
-}
-
 export function sessionsView(query, settings) {
-  const rows = el("tbody");
-  const { footer, refresh } = paged("sessions", query, rows, sessionRow, "No sessions match.");
-  const head = el("thead", el("tr", COLUMNS.map((column) => el("th", { scope: "col" }, column))));
-  const nodes = [
-    el("div.title", heading("Sessions"), finder()),
-    settings.chatAgent && composer(`Start a session with ${settings.chatAgent}`),
-    filters("#/sessions", query, "status", "Status", STATUSES),
-    el("div.card.table", { tabindex: -1 }, el("table", head, rows)),
-    footer,
+  const columns = {
+    Session: ({ sessionId }) => sessionLink(sessionId),
+    Agent: ({ agent, activeAgent }) => (activeAgent === agent ? agent : `${agent} → ${activeAgent}`),
+    Status: ({ status }) => badge(status),
+    Tenant: ({ tenantId }) => tenantId,
+    User: ({ userId }) => userId,
+    Messages: ({ messageCount }) => messageCount.toLocaleString("en"),
+    Tokens: ({ usage }) => el("span.brief", tokens(usage)),
+    Cost: ({ usage }) => usage.cost !== null && dollars(usage.cost),
+    Updated: ({ updatedAt }) => el("span.brief", moment(updatedAt)),
+  };
+  const { nodes, refresh } = table("sessions", query, columns, "No sessions match.");
+  const above = [
+    el("div.title", heading(query.parent ? `Children of ${query.parent}` : "Sessions"), finder()),
+    settings.chatAgent && starter(settings.chatAgent),
+    filters("#/sessions", query, SESSION_FIELDS, choice("status", "Status", anyOf(STATUSES), query)),
   ];
-  return { nodes, refresh };
+  return { nodes: [...above, ...nodes], refresh };
 }
 
-/** A session's mail follows its first call, in a card of its own so that new mail takes no typing from the call's. */
-function withMail({ items, mail }) {
-  return items.flatMap((call) => [call, ...mail.filter((box) => box.sessionId === call.sessionId && box.mail.length)]);
+export function redeliverButton({ sessionId, runId }) {
+  const onclick = action(async () => {
+    const { redelivered } = await post("redeliver", { sessionId, runId });
+    return redelivered ? `The result of session ${sessionId} is being tried again.` : "Nothing changed: that result was no longer parked.";
+  });
+  return el("button", { onclick }, "Redeliver");
 }
 
-function inboxCard(item) {
-  if (!item.mail) return pendingCard(item, { linked: true });
-  return mailCard(item, el("a", { href: sessionUrl(item.sessionId) }, "Read the rest"));
+export const delivery = ({ parked, attempts }) => badge(parked ? "parked" : attempts ? "trying" : "due");
+
+export function resultsView(query) {
+  const columns = {
+    Session: ({ sessionId }) => sessionLink(sessionId),
+    Agent: ({ agent }) => agent,
+    Run: ({ status }) => badge(status),
+    Ended: ({ createdAt }) => el("span.brief", moment(createdAt)),
+    Delivery: delivery,
+    Attempts: ({ attempts }) => attempts,
+    "Last error": ({ error }) => error && el("code", error),
+    Action: (result) => result.parked && redeliverButton(result),
+  };
+  const { nodes, refresh } = table("results", query, columns, "No such result is owed.");
+  const above = [
+    el("div.title", heading("Results"), el("p.muted", "Runs that have ended, and whose on_result has not yet returned.")),
+    filters("#/results", query, SESSION_FIELDS, choice("parked", "Show", { "": "all", true: "parked" }, query)),
+  ];
+  return { nodes: [...above, ...nodes], refresh };
 }
 
-export function inboxView(query) {
-  const cards = el("div.stack", { tabindex: -1 });
-  const { footer, refresh } = paged("inbox", query, cards, inboxCard, "Nothing is waiting.", withMail);
-  const form = filters("#/inbox", query, "kind", "Kind", ["approval", "client", "signal"]);
-  return { nodes: [el("div.title", heading("Inbox")), form, cards, footer], refresh };
+export function schedulesView(query) {
+  const columns = {
+    Name: ({ name }) => el("strong.id", name),
+    Agent: ({ agent }) => agent,
+    Tenant: ({ tenantId }) => tenantId,
+    When: ({ cron, timezone }) => [el("code", cron), " ", el("span.brief", timezone)],
+    "Next tick": ({ nextTick }) => el("span.brief", moment(nextTick)),
+    "Last tick": ({ lastTick }) => el("span.brief", lastTick ? moment(lastTick) : "none yet"),
+    "Went to": ({ lastSessionId, lastError }) => (lastError ? errorBox(lastError) : lastSessionId && sessionLink(lastSessionId)),
+  };
+  const { nodes, refresh } = table("schedules", query, columns, "No schedules match.");
+  return { nodes: [el("div.title", heading("Schedules")), filters("#/schedules", query, ["tenantId"]), ...nodes], refresh };
 }

@@ -1,16 +1,17 @@
 // Small pieces that several views show.
 
-import { action, announce, post, url } from "./api.js";
+import { url } from "./api.js";
 import { el } from "./dom.js";
 
 const FOLD_OVER_CHARS = 600;
-const AWAITED = { approval: "needs approval", client: "waits for the client's result", signal: "waits for the signal " };
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const badge = (status) => el("span.badge", { "data-status": status }, status);
 export const sessionUrl = (id) => url("#/session", { id });
 export const sessionLink = (id) => el("a.id", { href: sessionUrl(id) }, id);
 export const heading = (text) => el("h1", { tabindex: -1 }, text);
+export const facts = (...items) => el("span.facts", items.filter(Boolean).map((item) => el("span", item)));
+export const clipped = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const errorBox = (error) =>
   el("p.box.error", el("code", error.code), error.retryable ? " (retryable) " : " ", error.message);
 
@@ -38,42 +39,21 @@ export function value(json, { whole = false } = {}) {
   return el("details", el("summary", `${short.slice(0, 70)}… (${count(text.length, "character")})`), el("pre", text));
 }
 
-export function pendingCard(call, { linked = false } = {}) {
-  const { sessionId, toolCallId, toolName } = call;
-  const reason = el("input", { "aria-label": "Reason for denying", placeholder: "Reason for denying (optional)" });
-  const decide = (approved) =>
-    action(async () => {
-      const why = approved ? {} : { reason: reason.value || null };
-      const { status } = await post("answer", { sessionId, toolCallId, approved, ...why });
-      const done = `${approved ? "Approved" : "Denied"} ${toolName}.`;
-      announce(status === "accepted" ? done : `Nothing changed: ${toolName} was no longer waiting.`);
-    });
-  const approve = el("button.primary", { onclick: decide(true) }, "Approve");
-  const deny = el("button.danger", { onclick: decide(false) }, "Deny");
-  return el(
-    "article.card.pending",
-    { "aria-label": `${toolName} is waiting` },
-    el(
-      "header",
-      el("strong.id", toolName),
-      el("span", AWAITED[call.kind], call.signalKey && el("code", call.signalKey)),
-      linked && sessionLink(sessionId),
-      el("span.facts", "since ", moment(call.createdAt), call.expiresAt && [", until ", moment(call.expiresAt)]),
-    ),
-    value(call.arguments, { whole: true }),
-    call.kind === "approval" && el("div.row", approve, reason, deny),
-  );
+/** The server sends an amount as text. Small ones keep enough digits to tell them apart. */
+export function dollars(amount) {
+  const digits = amount > 0 && amount < 1 ? { maximumSignificantDigits: 3 } : {};
+  const text = Number(amount).toLocaleString("en", { style: "currency", currency: "USD", ...digits });
+  return /\.\d$/.test(text) ? `${text}0` : text;
 }
 
-export function composer(label, sessionId) {
-  const send = action(async () => {
-    const started = await post("send", { sessionId, message: box.value });
-    box.value = "";
-    location.hash = sessionUrl(started.sessionId);
-  });
-  const onkeydown = (event) => {
-    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
-  };
-  const box = el("textarea", { "aria-label": label, placeholder: label, rows: 1, onkeydown });
-  return el("form.row.composer", { onsubmit: send }, box, el("button.primary", "Send"));
+export function bytes(size) {
+  if (size < 1000) return count(size, "byte");
+  return size < 1e6 ? `${(size / 1e3).toFixed(1)} KB` : `${(size / 1e6).toFixed(1)} MB`;
 }
+
+/** A link that saves one of a session's files, which is named by its `name` or its `digest`. */
+export const download = (label, query) => el("a", { href: url("api/file", query), download: "" }, label);
+
+/** A list of terms, without those that have no value. */
+export const terms = (rows) =>
+  el("dl", Object.entries(rows).map(([name, fact]) => fact && [el("dt", name), el("dd", fact)]));

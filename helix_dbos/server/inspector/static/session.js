@@ -1,102 +1,123 @@
-// One session: its timeline, what it waits for, and its state and children.
+// One session. It opens at its latest step, and follows for as long as the reader stays there.
 
-import { action, get, post } from "./api.js";
-import { el, sync } from "./dom.js";
+import { action } from "./actions.js";
+import { get } from "./api.js";
+import { Cards, keyOf } from "./card.js";
+import { composer } from "./composer.js";
+import { controls, isRunning } from "./controls.js";
+import { arrange, el, sync } from "./dom.js";
 import { Follower } from "./follow.js";
-import { mailCard } from "./mail.js";
-import { badge, composer, count, errorBox, heading, moment, pendingCard, sessionLink, tokens, value } from "./parts.js";
+import { History } from "./history.js";
+import { mailList } from "./mail.js";
+import { panel, panelsOf } from "./panels.js";
+import { errorBox, heading, sessionLink, sessionUrl } from "./parts.js";
+import { goToEnd, holding, isAtEnd, pointedAt } from "./place.js";
 import { timelineEntry } from "./timeline.js";
 
-const VERBS = { queued: "Stop", active: "Stop", paused: "Stop", failed: "Retry", interrupted: "Resume" };
-const ENTRIES_AT_ONCE = 300;
-const MAIL_AT_ONCE = 50;
+const AT_ONCE = 50;
+const MOST_LISTED = 1000;
 
-function panel([title, content]) {
-  const child = ({ sessionId, agent, status }) => el("li", el("strong", agent), " ", badge(status), sessionLink(sessionId));
-  const body = { Session: summary, Children: (children) => el("ul.children", children.map(child)) }[title] ?? value;
-  return el("section.card", { "aria-label": title }, el("h2", title), body(content));
-}
-
-function summary({ agent, userId, parentSessionId, createdAt, messageCount, usage }) {
-  const rows = {
-    Agent: agent,
-    User: userId,
-    Parent: parentSessionId && sessionLink(parentSessionId),
-    Created: moment(createdAt),
-    Messages: String(messageCount),
-    Requests: String(usage.requests),
-    Tokens: tokens(usage),
-  };
-  return el("dl", Object.entries(rows).flatMap(([name, fact]) => (fact ? [el("dt", name), el("dd", fact)] : [])));
-}
-
-export function sessionView({ id: sessionId = "" }, settings) {
-  const [controls, above, waiting] = [el("div.row", { tabindex: -1 }), el("div.stack"), el("div.stack")];
+export function sessionView({ id: sessionId = "" }) {
+  const [history, cards, buttons, box] = [new History(sessionId), new Cards(), controls(sessionId), composer(sessionId)];
+  const follower = new Follower(sessionId, () => keepingPlace(drawTimeline), () => dispatchEvent(new Event("refresh")));
+  const [earlier, notes, calls, mail] = [el("div.stack"), el("div.stack"), el("div.stack"), el("div.stack")];
   const [timeline, side] = [el("ol.timeline", { "aria-label": "Timeline" }), el("aside.stack")];
-  let [reading, stale, closed, last] = [null, true, false, ENTRIES_AT_ONCE];
-  let [mailbox, limit] = [null, MAIL_AT_ONCE];
+  const limits = { mail: AT_ONCE, files: AT_ONCE };
+  let [reading, detail, entries] = [null, null, []];
 
-  const readAgain = () => {
-    stale = true;
-    dispatchEvent(new Event("refresh"));
-  };
-  const follower = new Follower(sessionId, drawSoon, readAgain);
-  const showEarlier = () => {
-    last += ENTRIES_AT_ONCE;
-    readAgain();
-  };
-  const showMoreMail = () => {
-    limit += MAIL_AT_ONCE;
-    readAgain();
-  };
-
-  function control(status) {
-    const verb = VERBS[status];
-    const onclick = action(() => post(verb.toLowerCase(), { sessionId }));
-    return el("div.row", el("span", { role: "status", "aria-label": "Status" }, badge(status)), verb && el("button", { onclick }, verb));
+  function showMore(list) {
+    const onclick = action(async () => void (limits[list] += AT_ONCE));
+    return limits[list] < MOST_LISTED ? el("button", { onclick }, `Show more ${list}`) : el("p.muted", "There are more.");
   }
 
-  let frame = 0;
-  function drawSoon() {
-    cancelAnimationFrame(frame);
-    frame = requestAnimationFrame(draw);
+  const showEarlier = action(async () => {
+    await history.readEarlier();
+    holding(timeline.querySelector(".checkpoint"), drawHistory);
+  });
+
+  /** What the pointer is on stays put. Otherwise a reader who is at the end stays at the end. */
+  function keepingPlace(change) {
+    const [anchor, following] = [pointedAt(), isAtEnd() && !columns.classList.contains("showing-details")];
+    holding(anchor, change);
+    if (following && !anchor) goToEnd();
+    showWayToEnd();
   }
 
-  function draw() {
-    const { session, state, children, pending, earlier, problem } = reading;
-    const page = document.documentElement;
-    const atEnd = scrollY > 0 && scrollY + innerHeight >= page.scrollHeight - 40;
-    const panels = { Session: session, State: state, Children: children, Metadata: session.metadata };
-    sync(controls, [session.status], control);
-    sync(above, [problem, earlier].filter(Boolean), (item) =>
-      item === problem ? errorBox(problem) : el("button", { onclick: showEarlier }, `Show earlier (${count(earlier, "item")})`),
+  function drawTimeline() {
+    sync(timeline, [...entries, ...follower.entries()], (entry) => timelineEntry(entry, sessionId));
+  }
+
+  function drawHistory() {
+    entries = history.entries(detail.staged, detail.questions);
+    sync(earlier, history.floor.id ? ["earlier"] : [], () => el("button", { onclick: showEarlier }, "Show earlier"));
+    drawTimeline();
+  }
+
+  function drawAround() {
+    const { session, mailbox } = reading;
+    const waiting = detail.questions.filter(({ outcome }) => !outcome).length;
+    const open = new Set(detail.questions.map(keyOf));
+    // The timeline has a closed step's decisions. Its cards stay only for someone who is at them.
+    cards.drop((card) => !open.has(keyOf(card.call)) && !card.node.matches(":hover") && !card.holdsTyping);
+    arrange(calls, cards.nodes);
+    buttons.update(session, waiting);
+    box.update(session, waiting);
+    sync(notes, [detail.problem, session.delegated && detail.rootId].filter(Boolean), (note) =>
+      note === detail.problem ? errorBox(note) : el("p.box.hint", "This is a sub-agent. Answer, resume and send on its root session, ", sessionLink(note), "."),
     );
-    sync(timeline, [...reading.timeline, ...follower.entries()], timelineEntry);
-    sync(waiting, mailbox.mail.length ? [...pending, mailbox] : pending, (item) =>
-      item === mailbox ? mailCard(mailbox, el("button", { onclick: showMoreMail }, "Show more mail")) : pendingCard(item),
-    );
-    sync(side, Object.entries(panels).filter(([, content]) => Object.keys(content).length), panel);
-    if (atEnd) scrollTo(0, page.scrollHeight);
+    sync(mail, mailbox.items.length ? [mailbox] : [], () => mailList(mailbox, showMore("mail"), { withdrawable: true }), () => "mail");
+    const view = { sessionId, showMoreFiles: () => showMore("files") };
+    sync(side, panelsOf(reading, detail, isRunning(session.status)), (item) => panel(item, view));
   }
 
-  async function refresh() {
-    mailbox = await get("mailbox", { sessionId, limit }); // Mail arrives without changing the summary.
-    // The summary is one row, so an idle session costs little to watch.
-    if (stale || JSON.stringify(await get("summary", { sessionId })) !== JSON.stringify(reading?.session)) {
-      stale = false;
-      reading = await get("session", { sessionId, last });
+  async function read(signal) {
+    try {
+      return await get("session", { sessionId, stamp: reading?.session.stamp, after: history.lastId, ...limits }, signal);
+    } catch (error) {
+      // An id may begin or end with a space, so it is first tried as it was pasted.
+      if (![400, 404].includes(error.status) || sessionId === sessionId.trim()) throw error;
+      location.replace(sessionUrl(sessionId.trim()));
+      return null;
     }
-    if (closed) return;
-    follower.catchUp(reading);
-    draw();
+  }
+
+  async function refresh(signal) {
+    const now = await read(signal);
+    if (now === null) return;
+    const { questions, rootId } = now.detail ?? detail;
+    const updateCards = await cards.prepare(questions, { rootId }, signal);
+    if (now.detail?.history) await history.extend(now.detail.history, signal);
+    [reading, detail] = [now, now.detail ?? detail];
+    const { failure } = follower;
+    follower.catchUp(detail.streamSequence, isRunning(now.session.status) && !detail.problem);
+    keepingPlace(() => {
+      updateCards();
+      if (now.detail) drawHistory();
+      drawAround();
+    });
+    if (failure && follower.failure) throw failure;
+  }
+
+  const toEnd = el("button.to-end", { onclick: goToEnd, hidden: "" }, "Go to the latest");
+  const showWayToEnd = () => (toEnd.hidden = isAtEnd() || columns.classList.contains("showing-details"));
+  addEventListener("scroll", showWayToEnd);
+
+  /** A narrow screen has room for the timeline or the panels, and not for both. */
+  function swap() {
+    const showing = columns.classList.toggle("showing-details");
+    swapper.textContent = showing ? "Timeline" : "Details";
+    if (showing) scrollTo(0, 0);
+    else goToEnd();
+    showWayToEnd();
   }
 
   function close() {
-    closed = true;
     follower.close();
+    removeEventListener("scroll", showWayToEnd);
   }
 
-  const send = settings.chatAgent && composer("Send a message", sessionId);
-  const column = el("div.stack", { tabindex: -1 }, above, timeline, el("div.stack.dock", waiting, send));
-  return { nodes: [el("div.title", heading(sessionId), controls), el("div.columns", column, side)], refresh, close };
+  const swapper = el("button.swapper", { onclick: swap }, "Details");
+  const columns = el("div.columns", el("div.stack.story", { tabindex: -1 }, earlier, timeline, notes, calls, mail), side);
+  const title = el("div.title.pinned", heading(sessionId), swapper, buttons.node);
+  return { nodes: [title, columns], footer: [toEnd, box.node], refresh, close, opensAtEnd: true };
 }

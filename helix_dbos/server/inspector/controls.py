@@ -1,0 +1,101 @@
+"""What an operator can do to a session."""
+
+from typing import Literal
+
+from helix_dbos.access import Action
+from helix_dbos.errors import StaleStateError
+from helix_dbos.results import SessionInfo
+from helix_dbos.server.gate import Caller
+from helix_dbos.server.inspector.records import record
+from helix_dbos.server.parsing import Id, RequestModel
+from helix_dbos.server.requests import SessionRequest
+from helix_dbos.session.entry import Entry
+from helix_dbos.session.mail import Mail
+from helix_dbos.session.model import Stop
+from helix_dbos.values.json import Json
+from helix_dbos.wire.bodies import SessionBody
+
+
+class RunRequest(SessionRequest):
+    run_id: Id | None = None
+    """The run that the operator was looking at."""
+
+
+class ForkRequest(SessionRequest):
+    checkpoint_id: Id
+
+
+class WithdrawRequest(SessionRequest):
+    message_id: Id
+
+
+class StartRequest(RequestModel):
+    message: str
+    key: Id | None = None
+    """The same for each try at sending one draft, so that the message goes once."""
+
+
+class SendRequest(RunRequest):
+    message: str
+    key: Id | None = None
+    mode: Literal["steer", "queue", "cancel_calls"] = "steer"
+
+
+async def _admit_to_run(caller: Caller, action: Action, request: RunRequest) -> SessionInfo:
+    session = await caller.admit(action)
+    if request.run_id not in (None, session.run_id):
+        raise StaleStateError(
+            "Nothing was done, because the session has moved on to another run. Look again."
+        )
+    return session
+
+
+async def stop(caller: Caller, request: RunRequest) -> SessionBody:
+    await _admit_to_run(caller, "stop", request)
+    await caller.service.stops.request(request.session_id, Stop("interrupt"))
+    return SessionBody(session_id=request.session_id)
+
+
+async def resume(caller: Caller, request: RunRequest) -> Json:
+    """Unlike the public route, this one takes no message: an operator does not speak for the user."""
+    return record(await caller.enter("resume", await _admit_to_run(caller, "resume", request)))
+
+
+async def retry(caller: Caller, request: RunRequest) -> Json:
+    return record(await caller.enter("retry", await _admit_to_run(caller, "retry", request)))
+
+
+async def fork(caller: Caller, request: ForkRequest) -> SessionBody:
+    return SessionBody(
+        session_id=await caller.service.sessions.fork(request.session_id, request.checkpoint_id, None)
+    )
+
+
+async def start(caller: Caller, request: StartRequest) -> SessionBody:
+    entry = Entry.of(
+        "start", None, agent=caller.gate.chat_agent, message=request.message, idempotency_key=request.key
+    )
+    return SessionBody(session_id=(await caller.service.entries.enter(entry)).session_id)
+
+
+async def send(caller: Caller, request: SendRequest) -> SessionBody:
+    """Send a message in the operator's own name. Under `helix-dbos dev`, the operator plays the user."""
+    author = None if caller.gate.chat_agent else caller.user_id
+    if request.mode != "cancel_calls":
+        mail = Mail.to_send(request.message, mode=request.mode, author=author, idempotency_key=request.key)
+        await caller.service.mail.post(request.session_id, mail)
+        return SessionBody(session_id=request.session_id)
+    if not (request.key and await caller.service.reads.has_key(request.session_id, request.key)):
+        await _admit_to_run(caller, "resume", request)
+    entry = Entry.of(
+        "resume", request.session_id, message=request.message, author=author, idempotency_key=request.key
+    )
+    return SessionBody(session_id=(await caller.service.entries.enter(entry)).session_id)
+
+
+async def withdraw(caller: Caller, request: WithdrawRequest) -> Json:
+    return {"withdrawn": await caller.service.mail.withdraw(request.session_id, request.message_id, None)}
+
+
+async def redeliver(caller: Caller, request: RunRequest) -> Json:
+    return {"redelivered": await caller.service.sessions.redeliver(request.session_id, request.run_id)}
