@@ -61,6 +61,7 @@ from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.erasure import Erasure
 from helix_dbos.runtime.service.exports import Exports
 from helix_dbos.runtime.service.files import StoredFiles
+from helix_dbos.runtime.service.inspection import Inspection
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -298,6 +299,7 @@ def _service(
         sessions=Sessions(db, committer, stops, workflows, recent, background),
         reads=reads,
         lists=Lists(db),
+        inspection=Inspection(db),
         files=StoredFiles(db),
         schedules=Schedules(db, settings.limits),
         spending=Spending(db),

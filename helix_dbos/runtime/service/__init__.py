@@ -7,6 +7,7 @@ from helix_dbos.runtime.service.entries import Entries
 from helix_dbos.runtime.service.erasure import Erasure
 from helix_dbos.runtime.service.exports import Exports
 from helix_dbos.runtime.service.files import StoredFiles
+from helix_dbos.runtime.service.inspection import Inspection
 from helix_dbos.runtime.service.lists import Lists
 from helix_dbos.runtime.service.mail import Mailboxes
 from helix_dbos.runtime.service.reads import Reads
@@ -30,6 +31,7 @@ class Service:
     sessions: Sessions
     reads: Reads
     lists: Lists
+    inspection: Inspection
     files: StoredFiles
     schedules: Schedules
     spending: Spending
