@@ -1,7 +1,7 @@
 """Paged lists. A cursor is the key of the last item, so a page costs the same however deep it is."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -34,7 +34,6 @@ _FILTERS = (
     "status",
     "kind",
     "parked",
-    "runs",
     "metadata",
     "context",
 )
@@ -76,9 +75,9 @@ async def _page(
 
 
 async def _page_of_session(
-    db: Database, name: str, session_id: str, paging: Paging, decode: Callable[[Row], Item], **filters: object
+    db: Database, name: str, session_id: str, paging: Paging, decode: Callable[[Row], Item]
 ) -> Page[Item]:
-    page = await _page(db, name, {"id": session_id, **filters}, paging, decode)
+    page = await _page(db, name, {"id": session_id}, paging, decode)
     if not page.items:
         await session_info(db, session_id, brief=True)  # An unknown session is an error, not an empty list.
     return page
@@ -218,8 +217,8 @@ async def checkpoints(db: Database, session_id: str, paging: Paging) -> Page[Che
     return await _page_of_session(db, "checkpoints", session_id, paging, decode)
 
 
-async def runs(db: Database, session_id: str, paging: Paging, among: Sequence[str] = ()) -> Page[RunInfo]:
-    """A session's runs, or those `among` some ids, oldest first."""
+async def runs(db: Database, session_id: str, paging: Paging) -> Page[RunInfo]:
+    """A session's runs, oldest first."""
 
     def decode(row: Row) -> RunInfo:
         check_row_format(row.format)
@@ -239,4 +238,4 @@ async def runs(db: Database, session_id: str, paging: Paging, among: Sequence[st
             error=error,
         )
 
-    return await _page_of_session(db, "runs", session_id, paging, decode, runs=list(among))
+    return await _page_of_session(db, "runs", session_id, paging, decode)

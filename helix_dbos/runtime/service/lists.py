@@ -1,6 +1,5 @@
 """A session's summary, and the paged lists. See `Helix` for what each one holds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -48,10 +47,8 @@ class Lists:
     ) -> Page[Checkpoint]:
         return await listing.checkpoints(self.db, check_session_id(session_id), Paging(cursor, limit))
 
-    async def runs(
-        self, session_id: str, *, cursor: str | None = None, limit: int, among: Sequence[str] = ()
-    ) -> Page[RunInfo]:
-        return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit), among)
+    async def runs(self, session_id: str, *, cursor: str | None = None, limit: int) -> Page[RunInfo]:
+        return await listing.runs(self.db, check_session_id(session_id), Paging(cursor, limit))
 
     async def mailbox(
         self, session_id: str, *, cursor: str | None = None, limit: int

@@ -94,5 +94,4 @@ SELECT r.start_version AS page_key, r.id::text, r.entry, coalesce(r.status, s.st
     to_json(r.started_at) AS started_at, to_json(r.ended_at) AS ended_at
 FROM {schema}.agent_runs r JOIN {schema}.agent_sessions s ON s.key = r.session
 WHERE r.session = {session_key} AND r.entry <> 'create' AND r.start_version > coalesce(%(cursor)s::bigint, -1)
-    AND (%(runs)s::uuid[] IS NULL OR r.id = ANY (%(runs)s::uuid[]))
 ORDER BY r.start_version LIMIT %(limit)s;
