@@ -1,5 +1,6 @@
 """The example page, in a real browser. These tests share one server."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -258,6 +259,22 @@ async def test_a_stop_that_arrives_late_spares_the_next_reply(shop, open_tab):
     await expect(tab.alert).to_contain_text("The chat has moved on")
     shop.gate.set()
     await tab.shows("slow one", "one begins", "slow two", "two begins and ends")
+
+
+async def test_a_stop_whose_answer_is_lost_spares_the_continuation(shop, open_tab):
+    tab, tries = await open_tab(), asyncio.Queue()
+    await tab.send("slow one")
+    await tab.shows("slow one", "one begins")
+    await tab.page.route("**/stop", tries.put)
+    await tab.button("Stop").click()
+    first = await tries.get()
+    await first.fetch()
+    await shop.helix.result(shop.id)
+    continued = await shop.helix.resume(shop.id)
+    await first.abort()
+    await (await tries.get()).continue_()
+    await expect(tab.alert).to_contain_text("unless an earlier try got through. The chat has moved on")
+    assert (await continued.result()).status == "completed"
 
 
 async def test_a_file_that_is_too_large_is_refused_before_sending_and_the_text_stays(

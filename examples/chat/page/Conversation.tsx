@@ -105,7 +105,7 @@ export function Conversation({ about }: { about: About }) {
           onText={setText}
           onSend={(draft) => (act(actions.send(draft)), setText(""))}
         >
-          {chat.running && last && <button onClick={() => act(actions.stop(last.id))}>Stop</button>}
+          {chat.running && <button onClick={() => act(actions.stop(view!.runId!))}>Stop</button>}
         </Composer>
       </footer>
     </>

@@ -94,9 +94,9 @@ export const actions = {
   regenerate: (replyId: string) =>
     toChat("Regenerate", { trigger: "regenerate-message", messageId: replyId, lastMessageId: replyId }),
   goOn: (name: string, replyId: string) => toChat(name, { message: { id: replyId, role: "assistant", parts: [] } }),
-  stop: (replyId: string): Action => ({
+  stop: (runId: string): Action => ({
     ...toSession("Stop", `${CHAT}/stop`, {}),
-    headers: { "X-Last-Message-Id": replyId },
+    headers: { "X-Run-Id": runId },
   }),
   decide: (toolCallId: string, approved: boolean) =>
     toSession(approved ? "Approve" : "Deny", "/submit-tool-result", { toolCallId, approved }),

@@ -13,12 +13,11 @@ from helix_dbos.server.parsing import (
     Id,
     Received,
     RequestModel,
-    checked_by,
     refused_as,
 )
 from helix_dbos.values.json import Json, JsonObject, check_id, clean_text
 from helix_dbos.wire.bodies import FileInfoBody
-from helix_dbos.wire.headers import from_header
+from helix_dbos.wire.headers import RUN_ID
 from helix_dbos.wire.model import Body, Omittable
 
 CLIENT_VERSION = "X-AI-SDK-Version"
@@ -79,12 +78,9 @@ class ViewRequest(ChatRequest):
 
 
 class ChatStopRequest(ChatRequest):
-    last_message_id: Annotated[
-        Id | None,
-        HEADER,
-        checked_by(lambda value, name: check_id(from_header(value), name)),
-        Field(alias="X-Last-Message-Id", description="The page's last message. No later reply is stopped."),
-    ] = None
+    run_id: Annotated[Id | None, HEADER, Field(alias=RUN_ID)] = Field(
+        default=None, description="The run that the page saw. If the chat has moved on from it, 409."
+    )
 
 
 class _ReplyRequest(ChatRequest):

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
 
 from helix_dbos.errors import AgentAlreadyRunningError, HelixError, StaleStateError
-from helix_dbos.results import RUNNING, SessionInfo
+from helix_dbos.results import MAX_PAGE, RUNNING, RunInfo, SessionInfo
 from helix_dbos.server.chat.bodies import (
     ChatStopRequest,
     ChatViewBody,
@@ -94,7 +96,7 @@ async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     if not sends_json(caller.request):
         check_origin(caller.request)
     session = await caller.admit("stop")
-    run_id = request.last_message_id and await _run_showing(caller, request.last_message_id)
+    run_id = request.run_id and await _run_to_stop(caller, request.run_id)
     await caller.service.stops.request(request.id, Stop("interrupt"), run_id=run_id)
     with suppress(
         HelixError
@@ -103,12 +105,25 @@ async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     return SessionBody(session_id=request.id)
 
 
-async def _run_showing(caller: Caller, message_id: str) -> str:
-    """A stop may have been on its way for long, and must not end a reply that its sender never saw."""
+async def _run_to_stop(caller: Caller, seen: str) -> str:
+    """A stop may have been on its way for long. It follows its run only through answers in the same turn."""
     snapshot, turns = await read_turns(caller)
-    if not any(message_id in (turn.opening.id, turn.reply_id) for turn in turns[-1:]):
-        raise StaleStateError("That reply has ended already, so nothing was stopped.")
-    return snapshot.run_id
+    if snapshot.run_id == seen:
+        return seen
+    openers = {turn.opening.run_id for turn in turns}
+    later = await _runs_after(caller, seen)
+    if not later or any(run.entry != "answer" or run.run_id in openers for run in later):
+        raise StaleStateError("That run has ended already, so nothing was stopped.")
+    return later[-1].run_id
+
+
+async def _runs_after(caller: Caller, run_id: str) -> list[RunInfo]:
+    """Empty if the chat has no such run."""
+    read = partial(caller.service.lists.runs, caller.session_id, limit=MAX_PAGE)
+    runs = list(page := await read())
+    while page.next_cursor:
+        runs += (page := await read(cursor=page.next_cursor))
+    return list(dropwhile(lambda run: run.run_id != run_id, runs))[1:]
 
 
 async def _readable(caller: Caller) -> SessionInfo | None:

@@ -6,7 +6,8 @@ import pytest
 
 from helix_dbos.runtime.service.committer import Committer
 from helix_dbos.runtime.service.stops import Stops
-from tests.server.chat.desk import assert_refused, chunks_of, text_of, user
+from helix_dbos.testing import Reply
+from tests.server.chat.desk import APPROVED, answering, assert_refused, calls, chunks_of, text_of, user
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -90,28 +91,65 @@ async def test_a_repeated_edit_is_replayed_and_a_message_that_never_arrived_is_n
     assert await desk.stored() == ["Uno", "Re: Uno", "Two", "Re: Two"]
 
 
-async def test_a_stop_ends_only_the_reply_that_it_names(desk):
-    async def stop(message_id):
-        return await desk.http.post(f"/desk/chat/{desk.id}/stop", headers={"X-Last-Message-Id": message_id})
+async def view(desk):
+    return (await desk.http.get(f"/desk/chat/{desk.id}/view")).json()
 
-    earlier = await first_reply(desk)
+
+async def stop(desk, run_id):
+    return await desk.http.post(f"/desk/chat/{desk.id}/stop", headers={"X-Run-Id": run_id})
+
+
+async def test_a_stop_ends_only_the_run_that_it_names(desk):
+    await first_reply(desk)
+    earlier = (await view(desk))["runId"]
     desk.scripts["Two"] = [desk.gated("Wait", ".")]
-    request = asyncio.create_task(desk.post(user("Two", "ü2")))
+    run = await desk.helix.resume(desk.id, "Two")
+    for stale in (earlier, "no-such-run"):
+        assert_refused(await stop(desk, stale), 409, "state_stale")
+    assert (await view(desk))["stopping"] is False
+    for _ in range(2):
+        assert (await stop(desk, run.run_id)).is_success
+    assert (await run.result()).status == "interrupted"
 
-    async def is_active():
-        return (await desk.helix.session(desk.id)).status == "active"
 
-    await eventually(is_active)
-    for stale in ("u1", earlier):
-        assert_refused(await stop(stale), 409, "state_stale")
-    assert (await desk.http.get(f"/desk/chat/{desk.id}/view")).json()["stopping"] is False
-    assert await is_active()
-    assert (await stop("%C3%BC2")).is_success
-    assert chunks_of(await request)[-1]["messageMetadata"] == {"status": "interrupted"}
+async def test_a_repeated_stop_spares_the_continuation_of_its_reply(desk):
+    request = await desk.lingering()
+    seen = (await view(desk))["runId"]
+    desk.scripts["Go"][1] = desk.gated("More", ".")
+    assert (await stop(desk, seen)).is_success
+    await request
+    run = await desk.helix.resume(desk.id)
+    assert_refused(await stop(desk, seen), 409, "state_stale")
+    desk.gate.set()
+    assert (await run.result()).status == "completed"
+
+
+@pytest.mark.parametrize("turn", ["the same", "a later", "one that joined it"])
+async def test_a_stop_follows_its_run_through_an_answer_only_in_the_same_turn(desk, turn, monkeypatch):
+    monkeypatch.setattr("helix_dbos.server.chat.routes.MAX_PAGE", 1)
+    desk.scripts["One"] = desk.scripts["Two"] = [calls("refund"), calls("linger"), Reply("Done.")]
+    desk.scripts["Also"] = [calls("linger"), Reply("Done.")]
+    chunks = chunks_of(await desk.post(user("One")))
+    seen = (await view(desk))["runId"]
+    if turn == "a later":
+        chunks = chunks_of(await desk.post(user("Two", "u2")))
+    elif turn == "one that joined it":
+        await desk.helix.send(desk.agents["desk"], "Also", session_id=desk.id, mode="steer")
+    request = asyncio.create_task(desk.post(answering(chunks, APPROVED)))
+    await eventually(lambda: desk.ran["linger"])
+    if turn == "the same":
+        assert (await stop(desk, seen)).is_success
+        assert (await desk.helix.result(desk.id)).status == "interrupted"
+    else:
+        assert_refused(await stop(desk, seen), 409, "state_stale")
+        desk.gate.set()
+        assert (await desk.helix.result(desk.id)).status == "completed"
+    await request
 
 
 async def test_a_turn_that_begins_just_after_a_stops_check_is_not_stopped(desk, monkeypatch):
-    request, reply = Stops.request, await first_reply(desk)
+    await first_reply(desk)
+    request, seen = Stops.request, (await view(desk))["runId"]
     desk.scripts["Two"] = [desk.gated("Wait", ".")]
 
     async def overtaken(*arguments, **options):
@@ -120,7 +158,7 @@ async def test_a_turn_that_begins_just_after_a_stops_check_is_not_stopped(desk, 
         await request(*arguments, **options)
 
     monkeypatch.setattr(Stops, "request", overtaken)
-    await desk.http.post(f"/desk/chat/{desk.id}/stop", headers={"X-Last-Message-Id": reply})
+    await stop(desk, seen)
     desk.gate.set()
     assert (await desk.helix.result(desk.id)).status == "completed"
 
