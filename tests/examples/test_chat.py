@@ -244,6 +244,44 @@ async def test_a_message_whose_answer_is_lost_outlives_a_reload_and_is_stored_on
     assert await shop.stored() == ["say one", "one"]
 
 
+async def test_a_message_that_is_taken_back_during_a_try_says_that_it_may_arrive(shop, open_tab):
+    tab, tries = await open_tab(), asyncio.Queue()
+    await tab.page.route("**/api/chat", tries.put)
+    await tab.send("say one")
+    await (await tries.get()).abort()
+    under_way = await tries.get()
+    await tab.button("Take back").click()
+    await expect(tab.box).to_have_value("say one")
+    await expect(tab.alert).to_contain_text("it may have arrived")
+    await under_way.fetch()
+    await under_way.abort()
+    await expect(tab.alert).to_contain_text("it arrived all the same")
+    await tab.page.reload()
+    await tab.shows("say one", "one")
+    await expect(tab.alert).to_contain_text("it arrived all the same")
+    await tab.button("Dismiss").click()
+    await tab.rests()
+    assert tries.empty()
+
+
+@pytest.mark.parametrize("size", [10, 6_000_000], ids=["kept", "too large to outlive a reload"])
+async def test_taking_back_returns_an_attachment_or_says_that_it_cannot(open_tab, size, tmp_path):
+    tab = await open_tab()
+    (tmp_path / "note.pdf").write_bytes(bytes(size))
+    await tab.page.route("**/api/chat", lambda route: route.abort())
+    await tab.page.locator("input[type=file]").set_input_files(tmp_path / "note.pdf")
+    await tab.button("Send").click()
+    await expect(tab.outgoing).to_contain_text("note.pdf")
+    await tab.page.reload()
+    await tab.button("Take back").click()
+    if size == 10:
+        await tab.page.unroute_all(behavior="wait")
+        await tab.button("Send").click()
+        await expect(tab.page.locator(".bubble .file")).to_have_text("note.pdf")
+    else:
+        await tab.says("Please attach again: note.pdf.")
+
+
 async def test_a_stop_that_arrives_late_spares_the_next_reply(shop, open_tab):
     tab = await open_tab()
     await tab.send("slow one")

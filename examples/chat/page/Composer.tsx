@@ -1,8 +1,11 @@
 import { convertFileListToFileUIParts, type FileUIPart } from "ai";
-import { type KeyboardEvent, type ReactNode, useRef, useState } from "react";
+import { type KeyboardEvent, type ReactNode, type Ref, useImperativeHandle, useRef, useState } from "react";
 import type { Draft } from "./api";
 
+export type ComposerHandle = { putBack: (files: FileUIPart[]) => void };
+
 type Props = {
+  ref?: Ref<ComposerHandle>;
   label: string;
   verb: string;
   text: string;
@@ -14,13 +17,23 @@ type Props = {
   children?: ReactNode;
 };
 
-export function Composer({ label, verb, text, initialFiles = [], maxBytes, hidden, onText, onSend, children }: Props) {
+export function Composer(props: Props) {
+  const { ref, label, verb, text, initialFiles = [], maxBytes, hidden, onText, onSend, children } = props;
   const [files, setFiles] = useState(initialFiles);
   const [warning, setWarning] = useState("");
   const picker = useRef<HTMLInputElement>(null);
   const ready = text.trim() !== "" || files.length > 0;
   // Files travel in base64, which is a third larger. The rest of the request gets 100 KB.
   const maxFileBytes = (maxBytes - 100_000) * 0.75;
+
+  useImperativeHandle(ref, () => ({
+    putBack(returned) {
+      // The page lacks the bytes of a file that overfilled its storage, or that an edit only linked to.
+      const lost = returned.filter((file) => !file.url?.startsWith("data:"));
+      setFiles((earlier) => [...earlier, ...returned.filter((file) => !lost.includes(file))]);
+      if (lost.length) setWarning(`Please attach again: ${lost.map((file) => file.filename).join(", ")}.`);
+    },
+  }));
 
   function send() {
     if (!ready) return;

@@ -1,6 +1,6 @@
 import { useEffect, useRef } from "react";
 import { type About, actions, type ChatMessage, type Draft } from "./api";
-import { Composer } from "./Composer";
+import { Composer, type ComposerHandle } from "./Composer";
 import { draftOf, Reply, UserMessage } from "./Messages";
 import { Outbox, Waiting } from "./Pending";
 import { type DurableChat, useDurableChat } from "./useDurableChat";
@@ -32,7 +32,11 @@ export function Conversation({ about }: { about: About }) {
   useEffect(() => void (chat.acting && scroller.current?.scrollTo(0, 0)), [chat.acting]);
 
   const beginEdit = (message: ChatMessage) => setEdit({ ...draftOf(message), id: message.id, lastId: last!.id });
-  const takeBack = (words: string) => setText((typed) => [typed, words].filter(Boolean).join("\n"));
+  const composer = useRef<ComposerHandle>(null);
+  function takeBack(draft: Draft) {
+    setText((typed) => [typed, draft.text].filter(Boolean).join("\n"));
+    composer.current?.putBack(draft.files);
+  }
 
   return (
     <>
@@ -97,6 +101,7 @@ export function Conversation({ about }: { about: About }) {
           </Composer>
         )}
         <Composer
+          ref={composer}
           label="Message"
           verb="Send"
           text={text}

@@ -1,5 +1,5 @@
 // What is not in the conversation yet.
-import { actions } from "./api";
+import { actions, type Draft, filesOf } from "./api";
 import type { DurableChat } from "./useDurableChat";
 import { wordsFor } from "./words";
 
@@ -19,12 +19,16 @@ export function Waiting({ chat }: { chat: DurableChat }) {
 }
 
 /** Actions that the server does not have, or has turned down. */
-export function Outbox({ chat, onTakeBack }: { chat: DurableChat; onTakeBack: (text: string) => void }) {
+export function Outbox({ chat, onTakeBack }: { chat: DurableChat; onTakeBack: (draft: Draft) => void }) {
   const shown = new Set([...chat.messages, ...(chat.view?.waiting ?? [])].map((one) => one.id));
-  const stuck = chat.outbox.some((one) => one.state === "undelivered");
+  const stuck = chat.outbox.some((one) => one.state === "undelivered" && !one.givenUp);
   return chat.outbox
-    .filter((one) => !shown.has(one.id))
-    .map(({ id, name, text, state, tries, code }) => {
+    .filter((one) => one.givenUp || !shown.has(one.id))
+    .map((action) => {
+      const { id, name, text, state, tries, code, givenUp } = action;
+      const files = filesOf(action);
+      const typed = text !== undefined;
+      const said = [...files.map((file) => file.filename), text].join("\n").trim();
       const words = {
         sending: stuck ? "not delivered yet." : "sending…",
         undelivered: "not delivered yet. Trying again…",
@@ -32,16 +36,27 @@ export function Outbox({ chat, onTakeBack }: { chat: DurableChat; onTakeBack: (t
         // If an answer was lost, the repeat is refused because the first try has worked.
         refused: `${tries > 1 ? "not done, unless an earlier try got through" : "not done"}. ${wordsFor(code)}`,
       }[state];
+      const doubt =
+        state === "delivered" || shown.has(id)
+          ? "it arrived all the same, so there is no need to repeat it."
+          : "no longer being sent, but it may have arrived. Check before you repeat it.";
+      const [label, onClick] =
+        givenUp || (state === "refused" && !typed)
+          ? ["Dismiss", () => chat.drop(id)]
+          : typed
+            ? ["Take back", () => (chat.giveUp(id), onTakeBack({ text, files }))]
+            : ["Stop trying", () => chat.giveUp(id)];
+      const over = givenUp || state === "refused";
       return (
-        <article key={id} className="pending outgoing" data-state={state}>
-          {text && <p className="bubble">{text}</p>}
+        <article key={id} className="pending outgoing" data-state={givenUp ? "given-up" : state}>
+          {said && <p className="bubble">{said}</p>}
           <div className="actions">
-            <span className="note" role={state === "refused" ? "alert" : undefined}>
-              {name}: {words}
+            <span className="note" role={over ? "alert" : undefined}>
+              {name}: {givenUp ? doubt : words}
             </span>
-            {(state === "refused" || (stuck && state !== "delivered")) && (
-              <button className="quiet" onClick={() => (chat.drop(id), onTakeBack(text ?? ""))}>
-                {text ? "Take back" : state === "refused" ? "Dismiss" : "Stop trying"}
+            {(over || (stuck && state !== "delivered")) && (
+              <button className="quiet" onClick={onClick}>
+                {label}
               </button>
             )}
           </div>

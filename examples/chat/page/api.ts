@@ -104,6 +104,11 @@ export const actions = {
   answer: (toolCallId: string, result: unknown) => toSession("Answer", "/submit-tool-result", { toolCallId, result }),
 };
 
+/** The attachments of a message or an edit. */
+export function filesOf({ body }: Action) {
+  return (body as { message?: ChatMessage }).message?.parts.filter((part) => part.type === "file") ?? [];
+}
+
 /** Resolves once the server has stored an action. */
 export async function deliver({ path, body, headers }: Action) {
   const response = await request(path, {
