@@ -19,7 +19,7 @@ from helix_dbos import Helix
 from helix_dbos.testing import Reply, ScriptedModel
 from tests.support.programs import require
 from tests.support.serving import serving
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
@@ -120,6 +120,24 @@ class Tab:
     async def edit(self, text, at=0):
         await self.button("Edit").nth(at).click()
         await self.page.get_by_label("Edited message").fill(text)
+
+    async def aim(self, button, *, touch):
+        """Rest the mouse on a button, or hold a finger over it. Returns the function that presses there."""
+        await expect(button).to_be_enabled()
+        box = await button.bounding_box()
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        if not touch:
+            await self.page.mouse.move(x, y)
+
+        async def press(name):
+            """Waits until a button with this name is there. The mouse trembles a little."""
+            there = (
+                "([x, y, name]) => document.elementFromPoint(x, y).closest(':enabled')?.textContent === name"
+            )
+            await eventually(lambda: self.page.evaluate(there, [x, y, name]))
+            await (self.page.touchscreen.tap(x, y) if touch else self.page.mouse.click(x + 2, y))
+
+        return press
 
     async def shows(self, *texts):
         """Wait until these are the conversation's paragraphs."""

@@ -19,6 +19,10 @@ from tests.support.waiting import eventually
 pytestmark = [pytest.mark.timeout(300), pytest.mark.asyncio(loop_scope="module")]
 
 REFUNDED = "Done. The money will be back on your card in about three working days."
+MISSED = "The chat changed where you pressed, so nothing was done. Please look again."
+SHORT = {"width": 1000, "height": 400}
+
+by_mouse_and_touch = pytest.mark.parametrize("touch", [False, True], ids=["mouse", "touch"])
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -110,6 +114,63 @@ async def test_an_approval_that_has_only_just_appeared_takes_no_click(open_tab):
     await tab.send("Refund order 1105")
     await expect(tab.button("Approve")).to_be_enabled()
     await expect(tab.button("Approve")).to_have_css("pointer-events", "none")
+
+
+@by_mouse_and_touch
+async def test_an_approval_that_takes_the_place_of_another_ignores_the_first_press(shop, open_tab, touch):
+    tab, other = await open_tab(viewport=SHORT, has_touch=touch), await open_tab()
+    order = 1110 + touch
+    await other.send("Refund order 1109")
+    press = await tab.aim(tab.button("Approve"), touch=touch)
+    await other.send(f"Refund order {order}")
+    await expect(tab.page.locator("[data-state=approval-requested]")).to_contain_text(str(order))
+    await press("Approve")
+    await expect(tab.alert).to_have_text(MISSED)
+    await expect(tab.outgoing).to_have_count(0)
+    assert (await shop.helix.session(shop.id)).status == "paused"
+
+    await tab.button("Approve").click()  # A tap, so soon and in the same place, could count as a double one.
+    await tab.says(REFUNDED)
+    await expect(tab.alert).to_have_count(0)
+
+
+@by_mouse_and_touch
+async def test_a_withdraw_that_slides_into_the_place_of_another_ignores_the_press(shop, open_tab, touch):
+    tab, other = await open_tab(viewport=SHORT, has_touch=touch), await open_tab()
+    await other.send("slow " + "long " * 200)
+    await tab.says("long begins")
+    await other.send("say keep")
+    await other.send("say drop")
+    await expect(tab.waiting).to_have_text(["say keep", "say drop"])
+    press = await tab.aim(tab.button("Withdraw").last, touch=touch)
+    await expect(other.waiting).to_have_count(2)
+    await other.button("Withdraw").last.click()
+    await expect(tab.waiting).to_have_text(["say keep"])
+    await press("Withdraw")
+    await expect(tab.alert).to_have_text(MISSED)
+    await expect(tab.outgoing).to_have_count(0)
+    assert [mail.text for mail in await shop.helix.mailbox(shop.id)] == ["say keep"]
+
+
+async def test_a_stop_for_a_later_run_ignores_a_mouse_until_it_is_aimed_afresh(shop, open_tab):
+    tab = await open_tab()
+
+    async def another_run(name):
+        await shop.helix.interrupt(shop.id)
+        await shop.helix.result(shop.id)
+        await shop.helix.send(shop.agent, f"slow {name}", session_id=shop.id)
+        await tab.says(f"{name} begins")
+
+    await tab.send("slow one")
+    await tab.says("one begins")
+    press = await tab.aim(tab.button("Stop"), touch=False)
+    await another_run("two")
+    await press("Stop")
+    await expect(tab.alert).to_have_text(MISSED)
+    await another_run("three")
+    await tab.box.hover()
+    await tab.button("Stop").click()
+    await expect(tab.button("Continue")).to_be_enabled()
 
 
 async def test_what_is_typed_during_a_reply_waits_in_every_tab_and_can_be_withdrawn(shop, open_tab):

@@ -88,10 +88,10 @@ export function Composer(props: Props) {
           onKeyDown={sendOnEnter}
         />
         <input ref={picker} type="file" multiple hidden onChange={(event) => attach(event.target)} />
+        {children}
         <button className="quiet" onClick={() => picker.current?.click()}>
           Attach
         </button>
-        {children}
         <button className="primary" disabled={!ready} onClick={send}>
           {verb}
         </button>

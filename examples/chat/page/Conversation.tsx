@@ -3,6 +3,7 @@ import { type About, actions, type ChatMessage, type Draft } from "./api";
 import { Composer, type ComposerHandle } from "./Composer";
 import { draftOf, Reply, UserMessage } from "./Messages";
 import { Outbox, Waiting } from "./Pending";
+import { useAim } from "./useAim";
 import { type DurableChat, useDurableChat } from "./useDurableChat";
 import { useStored } from "./useStored";
 import { wordsFor } from "./words";
@@ -24,6 +25,7 @@ export function Conversation({ about }: { about: About }) {
   const { view, messages, act } = chat;
   const [text, setText] = useStored("draft", "");
   const [edit, setEdit] = useStored<Edit | null>("edit", null);
+  const missed = useAim();
   const last = messages.at(-1);
   const idle = !chat.running && !chat.acting && !edit;
 
@@ -40,6 +42,11 @@ export function Conversation({ about }: { about: About }) {
 
   return (
     <>
+      {missed && (
+        <p className="problem missed" role="alert">
+          The chat changed where you pressed, so nothing was done. Please look again.
+        </p>
+      )}
       <main ref={scroller}>
         <div className="thread" role="log" aria-busy={chat.running}>
           {view?.earlier && (
@@ -110,7 +117,11 @@ export function Conversation({ about }: { about: About }) {
           onText={setText}
           onSend={(draft) => (act(actions.send(draft)), setText(""))}
         >
-          {chat.running && <button onClick={() => act(actions.stop(view!.runId!))}>Stop</button>}
+          {chat.running && (
+            <button key={view!.runId} onClick={() => act(actions.stop(view!.runId!))}>
+              Stop
+            </button>
+          )}
         </Composer>
       </footer>
     </>

@@ -54,7 +54,8 @@ export function Reply({ message, latest, asked, act }: ReplyProps) {
       {message.parts.map((part, at) => {
         if (part.type === "text") return <Markdown key={at} text={part.text} />;
         if (isToolUIPart(part)) {
-          return <ToolCard key={at} part={part} files={files?.[part.toolCallId]} ended={ended} act={act} />;
+          const id = part.toolCallId;
+          return <ToolCard key={id} part={part} files={files?.[id]} ended={ended} act={act} />;
         }
         if (part.type !== "reasoning") return null;
         return (
