@@ -139,6 +139,13 @@ class Tab:
 
         return press
 
+    async def hold(self, pattern):
+        """A queue of these requests, each for the test to settle. The page no longer gives up on any."""
+        held = asyncio.Queue()
+        await self.page.evaluate("() => { AbortSignal.timeout = () => undefined; }")
+        await self.page.route(pattern, lambda route: held.put_nowait(route))
+        return held
+
     async def shows(self, *texts):
         """Wait until these are the conversation's paragraphs."""
         await expect(self.page.locator(".user p, .markdown p")).to_have_text(list(texts))

@@ -1,6 +1,5 @@
 """The example page, in a real browser. These tests share one server."""
 
-import asyncio
 from functools import partial
 
 import pytest
@@ -306,8 +305,8 @@ async def test_a_message_whose_answer_is_lost_outlives_a_reload_and_is_stored_on
 
 
 async def test_a_message_that_is_taken_back_during_a_try_says_that_it_may_arrive(shop, open_tab):
-    tab, tries = await open_tab(), asyncio.Queue()
-    await tab.page.route("**/api/chat", tries.put)
+    tab = await open_tab()
+    tries = await tab.hold("**/api/chat")
     await tab.send("say one")
     await (await tries.get()).abort()
     under_way = await tries.get()
@@ -361,10 +360,10 @@ async def test_a_stop_that_arrives_late_spares_the_next_reply(shop, open_tab):
 
 
 async def test_a_stop_whose_answer_is_lost_spares_the_continuation(shop, open_tab):
-    tab, tries = await open_tab(), asyncio.Queue()
+    tab = await open_tab()
     await tab.send("slow one")
     await tab.shows("slow one", "one begins")
-    await tab.page.route("**/stop", tries.put)
+    tries = await tab.hold("**/stop")
     await tab.button("Stop").click()
     first = await tries.get()
     await first.fetch()
