@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.server.inspector.office import button, freeze, notice, panel, point_at, status_becomes, thaw
+from tests.server.inspector.office import PHONE, button, freeze, notice, panel, point_at, status_becomes, thaw
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -77,6 +77,50 @@ async def test_a_button_that_comes_under_a_resting_pointer_takes_a_second_click(
     await expect(notice(page)).to_contain_text("changed under the pointer")
     assert await waiting_orders(helix) == [102]
     await click()
+    await expect(notice(page)).to_contain_text('Approved refund {"order_id":102}')
+
+
+async def middle_of(target):
+    box = await target.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+async def test_on_a_phone_a_closed_card_keeps_its_place_until_it_is_scrolled_away(helix, office):
+    await helix.run("desk", "hello" + "\nline" * 60, session_id="s")
+    await helix.run("desk", "refund 202", session_id="s")
+    page = await office.sign_in("manager-4", **PHONE)
+    await page.goto("#/session?id=s")
+    await expect(button(page, "Approve")).to_be_in_viewport()
+    aim, place = await middle_of(button(page, "Approve")), await card_of(page, 202).bounding_box()
+    await freeze(page)
+    await (await helix.resume("s", "refund 203")).result()
+    await thaw(page)
+    await expect(page.get_by_role("alert")).to_be_empty()
+    await expect(button(card_of(page, 203), "Approve")).to_be_attached()
+    await expect(card_of(page, 202)).to_contain_text("closed with no answer")
+    assert await card_of(page, 202).bounding_box() == pytest.approx(place, abs=2)
+    await page.touchscreen.tap(*aim)
+
+    await page.evaluate("scrollTo(0, 0)")
+    await expect(card_of(page, 202)).to_have_count(0)
+    await button(card_of(page, 203), "Deny").press("Enter")
+    await expect(notice(page)).to_contain_text('Denied refund {"order_id":203}')
+
+
+async def test_a_button_that_comes_to_where_another_was_takes_a_second_tap(helix, office):
+    for order in (101, 102, 103):
+        await helix.run("desk", f"refund {order}", session_id=f"s{order}")
+    page = await office.sign_in("manager-4", **PHONE | {"viewport": {"width": 360, "height": 1600}})
+    await page.goto("#/inbox")
+    await button(card_of(page, 101), "Approve").tap()
+    await expect(button(page, "Clear decided")).to_be_enabled()
+    aim = await middle_of(button(card_of(page, 102), "Approve"))
+    await button(page, "Clear decided").tap()
+    await expect(page.get_by_role("article")).to_have_count(2)
+    await page.touchscreen.tap(*aim)
+    await expect(notice(page)).to_contain_text("changed under the pointer")
+    assert await waiting_orders(helix) == [102, 103]
+    await button(card_of(page, 102), "Approve").tap()
     await expect(notice(page)).to_contain_text('Approved refund {"order_id":102}')
 
 

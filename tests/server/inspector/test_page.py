@@ -111,6 +111,7 @@ async def test_a_call_that_waits_for_a_signal_names_it_and_offers_no_answer(heli
         await expect(card.locator("button, input")).to_have_count(0)
     await helix.signal("parcel-7")
     await status_becomes(page, "completed")
+    await button(page, "Clear decided").click()
     await expect(card).to_have_count(0)
     await expect(page.get_by_label("Call ship")).to_contain_text("the signal parcel-7 came")
 

@@ -6,7 +6,7 @@ import { arrange, el, sync } from "./dom.js";
 import { SESSION_FIELDS, anyOf, choice, filters, pager } from "./filters.js";
 import { mailList } from "./mail.js";
 import { heading, sessionUrl } from "./parts.js";
-import { holding, pointedAt } from "./place.js";
+import { holding, notingMoves, pointedAt } from "./place.js";
 
 const SPEAKERS = { user: "User", assistant: "Agent", tool: "Tool" };
 
@@ -35,7 +35,7 @@ export function inboxView(query) {
     const { items, nextCursor, backgrounds } = await get("inbox", query, signal);
     if (cursor && !items.length && !cards.size) return location.replace(url("#/inbox", chosen));
     const update = await cards.prepare(items, { linked: true }, signal);
-    holding(pointedAt(), () => {
+    const draw = () => {
       update();
       for (const card of cards.values()) {
         const own = backgrounds.find((one) => one.sessionId === card.call.sessionId);
@@ -44,7 +44,8 @@ export function inboxView(query) {
       arrange(list, cards.nodes);
       clear.disabled = ![...cards.values()].some((card) => card.call.outcome);
       sync(footer, [{ nextCursor, empty: !items.length }], (page) => pager("#/inbox", query, page, nothing));
-    });
+    };
+    notingMoves(() => holding(pointedAt(), draw));
   }
 
   const kinds = choice("kind", "Kind", anyOf(["approval", "client", "signal"]), query);

@@ -10,6 +10,27 @@ export function isAtEnd() {
 
 export const goToEnd = () => scrollTo(0, document.documentElement.scrollHeight);
 
+export function isOnScreen(node) {
+  const { top, bottom } = node.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
+
+/** Where cards' buttons were before the page moved or removed them, since the reader last scrolled or clicked. */
+let vacated = [];
+for (const type of ["touchmove", "wheel", "click", "hashchange"]) addEventListener(type, () => (vacated = []), { passive: true });
+
+/** Whether a press on `button` is where another one was. */
+export const wasAnothers = (button, x, y) =>
+  vacated.some(([other, { left, right, top, bottom }]) => other !== button && left <= x && x <= right && top <= y && y <= bottom);
+
+/** Makes a change that may scroll, and notes the places that cards' buttons have left. */
+export function notingMoves(change) {
+  const buttons = [...document.querySelectorAll("main article button")].filter(isOnScreen);
+  const places = buttons.map((button) => [button, button.getBoundingClientRect()]);
+  change();
+  vacated.push(...places.filter(([button, { top }]) => !button.isConnected || button.getBoundingClientRect().top !== top));
+}
+
 /** Makes a change, and scrolls so that `anchor` stays where it is on the screen. */
 export function holding(anchor, change) {
   const top = anchor?.getBoundingClientRect().top;

@@ -11,7 +11,7 @@ import { History } from "./history.js";
 import { mailList } from "./mail.js";
 import { panel, panelsOf } from "./panels.js";
 import { errorBox, heading, sessionLink, sessionUrl } from "./parts.js";
-import { goToEnd, holding, isAtEnd, pointedAt } from "./place.js";
+import { goToEnd, holding, isAtEnd, isOnScreen, notingMoves, pointedAt } from "./place.js";
 import { timelineEntry } from "./timeline.js";
 
 const AT_ONCE = 50;
@@ -35,11 +35,27 @@ export function sessionView({ id: sessionId = "" }) {
     holding(timeline.querySelector(".checkpoint"), drawHistory);
   });
 
-  /** What the pointer is on stays put. Otherwise a reader who is at the end stays at the end. */
+  const isClosed = (card) => !detail.questions.some((call) => keyOf(call) === keyOf(card.call));
+
+  function clearDecided() {
+    cards.drop(isClosed);
+    keepingPlace(drawAround);
+  }
+
+  /**
+   * What the pointer is on stays put, or else a closed card that is on screen, since a finger points at nothing until it taps.
+   * Otherwise a reader who is at the end stays at the end. `change` is given the cards that were on screen.
+   */
   function keepingPlace(change) {
-    const [anchor, following] = [pointedAt(), isAtEnd() && !columns.classList.contains("showing-details")];
-    holding(anchor, change);
-    if (following && !anchor) goToEnd();
+    const seen = [...cards.values()].filter((card) => isOnScreen(card.node));
+    // After a tap, a phone goes on hovering over what was tapped, wherever that scrolls to.
+    const pointed = pointedAt();
+    const anchor = pointed && isOnScreen(pointed) ? pointed : seen.find(isClosed)?.node;
+    const following = isAtEnd() && !columns.classList.contains("showing-details");
+    notingMoves(() => {
+      holding(anchor, () => change(seen));
+      if (following && !anchor) goToEnd();
+    });
     showWayToEnd();
   }
 
@@ -53,13 +69,12 @@ export function sessionView({ id: sessionId = "" }) {
     drawTimeline();
   }
 
-  function drawAround() {
+  function drawAround(seen) {
     const { session, mailbox } = reading;
     const waiting = detail.questions.filter(({ outcome }) => !outcome).length;
-    const open = new Set(detail.questions.map(keyOf));
     // The timeline has a closed step's decisions. Its cards stay only for someone who is at them.
-    cards.drop((card) => !open.has(keyOf(card.call)) && !card.node.matches(":hover") && !card.holdsTyping);
-    arrange(calls, cards.nodes);
+    cards.drop((card) => isClosed(card) && !seen.includes(card) && !card.holdsTyping);
+    arrange(calls, [...cards.values()].some(isClosed) ? [clear, ...cards.nodes] : cards.nodes);
     buttons.update(session, waiting);
     box.update(session, waiting);
     sync(notes, [detail.problem, session.delegated && detail.rootId].filter(Boolean), (note) =>
@@ -90,14 +105,15 @@ export function sessionView({ id: sessionId = "" }) {
     [reading, detail] = [now, now.detail ?? detail];
     const { failure } = follower;
     follower.catchUp(detail.streamSequence, isRunning(now.session.status) && !detail.problem);
-    keepingPlace(() => {
+    keepingPlace((seen) => {
       updateCards();
       if (now.detail) drawHistory();
-      drawAround();
+      drawAround(seen);
     });
     if (failure && follower.failure) throw failure;
   }
 
+  const clear = el("div.row", el("button.quiet", { onclick: clearDecided }, "Clear decided"));
   const toEnd = el("button.to-end", { onclick: goToEnd, hidden: "" }, "Go to the latest");
   const showWayToEnd = () => (toEnd.hidden = isAtEnd() || columns.classList.contains("showing-details"));
   addEventListener("scroll", showWayToEnd);
