@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Literal
 
 from helix_dbos.errors import CorruptRowError, HelixError, no_session
 from helix_dbos.limits import Usage
@@ -139,6 +140,19 @@ class Spent:
     requests: int
     cost: Decimal
     unpriced: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sent:
+    """What became of a message. It has no `fate` if it never came, and no `mail_id` if it was never posted."""
+
+    fate: Literal["delivered", "waiting", "withdrawn"] | None = None
+    mail_id: str | None = None
+
+
+async def sent(db: Database, session_id: str, key: str) -> Sent:
+    found = await query(db, "look for the message", SQL["sent"], id=session_id, key=key)
+    return Sent(**found[0]._asdict()) if found else Sent()
 
 
 async def standing(db: Database, session_id: str) -> Standing:

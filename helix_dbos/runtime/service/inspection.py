@@ -17,6 +17,7 @@ from helix_dbos.store.inspection import (
     Compaction,
     HistoryPage,
     RunCount,
+    Sent,
     Spent,
     Standing,
 )
@@ -67,6 +68,11 @@ class Inspection:
 
     async def standing(self, session_id: str) -> Standing:
         return await inspection.standing(self.db, check_session_id(session_id))
+
+    async def sent(self, session_id: str, idempotency_key: str | None) -> Sent:
+        if (key := optional_id(idempotency_key, "The idempotency key")) is None:
+            return Sent()
+        return await inspection.sent(self.db, check_session_id(session_id), key)
 
     async def open_step(self, session_id: str) -> OpenStep:
         loaded = await loading.load_existing(self.db, check_session_id(session_id), "none")

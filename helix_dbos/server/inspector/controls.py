@@ -78,19 +78,34 @@ async def start(caller: Caller, request: StartRequest) -> SessionBody:
     return SessionBody(session_id=(await caller.service.entries.enter(entry)).session_id)
 
 
-async def send(caller: Caller, request: SendRequest) -> SessionBody:
-    """Send a message in the operator's own name. Under `helix-dbos dev`, the operator plays the user."""
+async def send(caller: Caller, request: SendRequest) -> Json:
+    """Send a message in the operator's own name. Under `helix-dbos dev`, the operator plays the user.
+
+    Mail and runs do not share keys, so an earlier try is looked for in both. `earlier` is what became of one
+    that leaves nothing to do.
+    """
+    service, session_id = caller.service, request.session_id
     author = None if caller.gate.chat_agent else caller.user_id
+    earlier = await service.inspection.sent(session_id, request.key)
+    if earlier.fate == "delivered":
+        return {"earlier": earlier.fate}
     if request.mode != "cancel_calls":
-        mail = Mail.to_send(request.message, mode=request.mode, author=author, idempotency_key=request.key)
-        await caller.service.mail.post(request.session_id, mail)
-        return SessionBody(session_id=request.session_id)
-    if not (request.key and await caller.service.reads.has_key(request.session_id, request.key)):
-        await _admit_to_run(caller, "resume", request)
+        if earlier.fate is None:
+            mail = Mail.to_send(
+                request.message, mode=request.mode, author=author, idempotency_key=request.key
+            )
+            await service.mail.post(session_id, mail)
+        return {"earlier": earlier.fate}
+    await _admit_to_run(caller, "resume", request)
     entry = Entry.of(
-        "resume", request.session_id, message=request.message, author=author, idempotency_key=request.key
+        "resume", session_id, message=request.message, author=author, idempotency_key=request.key
     )
-    return SessionBody(session_id=(await caller.service.entries.enter(entry)).session_id)
+    if earlier.fate == "waiting":
+        await service.mail.withdraw(session_id, earlier.mail_id, None)
+        if (await service.inspection.sent(session_id, request.key)).fate == "delivered":
+            return {"earlier": "delivered"}  # A run read it first.
+    await service.entries.enter(entry)
+    return {"earlier": None}
 
 
 async def withdraw(caller: Caller, request: WithdrawRequest) -> Json:

@@ -110,3 +110,13 @@ WITH period AS MATERIALIZED (
 SELECT tenant_id, agent, count(*) AS requests, coalesce(sum(cost), 0) AS cost, count(*) FILTER (WHERE cost IS NULL) AS unpriced
 FROM (SELECT * FROM period LIMIT %(most)s) billed
 GROUP BY GROUPING SETS ((tenant_id), (agent)) ORDER BY 4 DESC, 3 DESC, 1, 2;
+
+-- name: sent
+-- What became of the message that has an idempotency key, whether it opened a run or was posted.
+SELECT m.id AS mail_id, CASE
+    WHEN m.run_id IS NOT NULL
+        OR EXISTS (SELECT FROM {schema}.agent_runs WHERE session = s.key AND idempotency_key = %(key)s) THEN 'delivered'
+    WHEN m.body IS NOT NULL THEN 'waiting'
+    WHEN m.id IS NOT NULL THEN 'withdrawn' END AS fate
+FROM {schema}.agent_sessions s LEFT JOIN {schema}.agent_mail m ON m.session = s.key AND m.idempotency_key = %(key)s
+WHERE s.id = %(id)s;

@@ -9,10 +9,19 @@ import { goToEnd } from "./place.js";
 
 const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
+const ALREADY = {
+  waiting: "The message had already arrived and is waiting, so it was not sent again.",
+  delivered: "The message had already been delivered, so nothing more was done.",
+};
+
 /** A text area whose text stays until the server has it. One text has one key, so a second try cannot send it twice. */
-function messageBox(label, saved) {
+function messageBox(label, ...names) {
+  const saved = draft(...names);
+  /** The texts that were tried since the last one that is known to have gone, each with its key. */
+  const tried = draft("tried", ...names);
+  let busy = false;
   const node = el("textarea", { "aria-label": label, placeholder: label, rows: 1, required: "" });
-  const save = () => saved.write(node.value ? { text: node.value, key: newKey() } : null);
+  const save = () => saved.write(node.value ? { text: node.value } : null);
   node.value = saved.read()?.text ?? "";
   node.oninput = save;
   node.onkeydown = (event) => {
@@ -21,8 +30,13 @@ function messageBox(label, saved) {
     node.form.requestSubmit();
   };
   async function send(path, body) {
-    const message = node.value;
-    const answer = await post(path, { ...body, message, key: saved.read()?.key });
+    if (busy) throw new Error("The message is still being sent, so nothing more was done.");
+    const [message, keys] = [node.value, new Map(tried.read())];
+    const key = keys.get(message) ?? newKey();
+    tried.write([...keys.set(message, key)]);
+    busy = true;
+    const answer = await post(path, { ...body, message, key }).finally(() => (busy = false));
+    tried.write(null);
     if (node.value.startsWith(message)) node.value = node.value.slice(message.length); // More may have been typed.
     save();
     return answer;
@@ -31,7 +45,7 @@ function messageBox(label, saved) {
 }
 
 export function starter(agent) {
-  const box = messageBox(`Start a session with ${agent}`, draft("start"));
+  const box = messageBox(`Start a session with ${agent}`, "start");
   const onsubmit = action(async () => {
     location.hash = sessionUrl((await box.send("start", {})).sessionId);
   });
@@ -40,7 +54,7 @@ export function starter(agent) {
 
 /** `update` takes the session as the page shows it, and how many of its calls wait. */
 export function composer(sessionId) {
-  const box = messageBox("Send a message", draft("message", sessionId));
+  const box = messageBox("Send a message", "message", sessionId);
   const modes = [el("option", { value: "steer" }, "Steer"), el("option", { value: "queue" }, "Queue")];
   const title = "Steer: read before the next step. Queue: read when the turn ends.";
   const mode = el("select", { "aria-label": "When it is read", title }, modes);
@@ -54,9 +68,10 @@ export function composer(sessionId) {
   };
   const sending = (chosen, runId) =>
     action(async () => {
-      await box.send("send", { sessionId, runId, mode: chosen ?? mode.value });
+      const { earlier } = await box.send("send", { sessionId, runId, mode: chosen ?? mode.value });
       ask(false);
       goToEnd();
+      return ALREADY[earlier];
     });
 
   function warning({ waiting, runId }) {
