@@ -85,3 +85,20 @@ async def test_a_second_way_is_not_tried_while_the_first_is_unanswered(helix, pa
     await expect(box).to_have_value("")
     await expect(panel(page, "Waiting mail")).to_contain_text(TEXT)
     assert (len(held), await read_and_waiting(helix)) == (1, (0, 1))
+
+
+async def test_a_text_whose_first_try_was_withdrawn_is_kept_and_can_be_sent_anew(helix, page):
+    await helix.run("desk", "refund 7", session_id="s")
+    box = await typed_into(page, "paused")
+    await box.press("Enter")
+    await press_and_lose_the_answer(page, "Wait behind them")
+    await button(page, "Withdraw").press("Enter")
+    await expect(notice(page)).to_have_text("The message is withdrawn.")
+    await button(page, "Wait behind them").press("Enter")
+    await expect(notice(page)).to_contain_text("Nothing was sent")
+    await expect(box).to_have_value(TEXT)
+    assert await read_and_waiting(helix) == (0, 0)
+
+    await button(page, "Wait behind them").press("Enter")
+    await expect(box).to_have_value("")
+    assert await read_and_waiting(helix) == (0, 1)

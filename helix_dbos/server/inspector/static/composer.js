@@ -36,6 +36,10 @@ function messageBox(label, ...names) {
     tried.write([...keys.set(message, key)]);
     busy = true;
     const answer = await post(path, { ...body, message, key }).finally(() => (busy = false));
+    if (answer.earlier === "withdrawn") {
+      tried.write([...keys].filter(([text]) => text !== message));
+      throw new Error("Nothing was sent: this message had already arrived, and was withdrawn. Send it again if you still want it to go.");
+    }
     tried.write(null);
     if (node.value.startsWith(message)) node.value = node.value.slice(message.length); // More may have been typed.
     save();
