@@ -1,10 +1,10 @@
 """Changing the history and its index."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from helix_dbos.messages import TOOL_FAILED, Message
+from helix_dbos.messages import ASKED_WITH, TOOL_FAILED, Message
 from helix_dbos.session.codec import message_body, microseconds_of
 from helix_dbos.session.compacted import NOT_COMPACTED
 from helix_dbos.session.contents import Content, without_bytes
@@ -64,9 +64,18 @@ def _line(message: Message, stored: Message, encoding: Encoding) -> bytes:
     if limited and message.id not in encoding.measured:
         what = "The model's reply" if message.role == "assistant" else "The message"
         operation = "append" if message.role == "user" else encoding.operation
-        size = len(body if stored is message else message_body(message))
+        counted = _without_fingerprints(message)
+        size = len(body if stored is counted else message_body(counted))
         SizeCheck(what, operation, session.id).check(size, encoding.limits.max_message_bytes)
     return f"{message.role} {at} ".encode() + body
+
+
+def _without_fingerprints(message: Message) -> Message:
+    """Only some replies carry fingerprints, and that must not decide whether a reply fits its limit."""
+    if ASKED_WITH not in message.metadata:
+        return message
+    metadata = {key: value for key, value in message.metadata.items() if key != ASKED_WITH}
+    return replace(message, metadata=metadata)
 
 
 @dataclass(frozen=True)
