@@ -1,4 +1,4 @@
-"""Turning stored rows into the JSON of an export. `docs/privacy.md` describes it.
+"""Turning stored rows into the JSON of an export. `docs/reference/privacy.md` describes it.
 
 Messages stay JSON all the way, so that a part or a key which this release does not know is exported too.
 """

@@ -14,7 +14,7 @@ from tests.support.waiting import eventually_sync
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "examples" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def name(page):
@@ -43,7 +43,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in README.read_text()] == []
+    assert [page.name for page in PAGES[2:] if f"({name(page)})" not in README.read_text()] == []
 
 
 def test_the_readmes_app_pauses_and_is_approved_by_its_own_commands(helix_database_url, tmp_path):

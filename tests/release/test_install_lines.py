@@ -12,7 +12,7 @@ from tests.release.test_checkout import CHECKOUT
 NAME = r"""["']?helix[-_]dbos(?![\w/-]|\.\w|(?:\[[^\]]*\])? ?@)"""  # Unless a path or a URL goes with it.
 COMMAND = r"\b(?:pip3?|pipx|uv|uv tool|poetry|pdm) (?:install|add) (?:[^\s#&;`]+ )*?"
 BY_NAME = re.compile(rf"(?:{COMMAND}|install |uvx |pipx run ){NAME}|{NAME}\[", re.IGNORECASE)
-READ_BY_USERS = ["README.md", "docs/*.md", "examples/*.md", "examples/*/*.md", "examples/*/*.py"]
+READ_BY_USERS = ["README.md", "docs/**/*.md", "examples/*.md", "examples/*/*.md", "examples/*/*.py"]
 
 
 @pytest.mark.parametrize(

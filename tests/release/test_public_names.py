@@ -1,4 +1,4 @@
-"""The public names are frozen. A name may be added here and to docs/api.md; none may leave."""
+"""The public names are frozen. A name may be added here and to docs/reference/api.md; none may leave."""
 
 import importlib
 import inspect
@@ -45,7 +45,7 @@ VERBS = """
     owed_results pending redeliver result resume retry run runs schedule schedules send session sessions signal
     snapshot spend start stream submit_tool_result unschedule withdraw
 """
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 
 
 @pytest.mark.parametrize("module_name", PUBLIC)
