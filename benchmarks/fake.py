@@ -10,8 +10,7 @@ import os
 import time
 from dataclasses import dataclass, field
 
-MODEL_NAME = "gpt-4o"
-"""What the peers ask the loopback OpenAI server for."""
+_MODELS = {"openai": "gpt-4o", "anthropic": "claude-sonnet-4-6"}
 
 
 def kilobyte() -> str:
@@ -25,11 +24,23 @@ def next_call(last: str) -> str | None:
     return f"call_{left - 1}" if left else None
 
 
+@dataclass(frozen=True)
+class Provider:
+    """A loopback server, and the SDK through which to ask it."""
+
+    sdk: str
+    url: str
+
+    @property
+    def model(self) -> str:
+        return _MODELS[self.sdk]
+
+
 @dataclass
 class Fake:
-    """With an `openai_url`, a peer asks that server through the OpenAI SDK instead of calling `model`."""
+    """With a `provider`, a peer asks that server instead of calling `model`."""
 
-    openai_url: str | None = None
+    provider: Provider | None = None
     delay: float = 0.0
     asked_at: list[tuple[float, float]] = field(default_factory=list)
     """The wall clock and the process's CPU clock at each model call."""

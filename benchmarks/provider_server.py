@@ -12,11 +12,9 @@ from contextlib import AbstractAsyncContextManager
 from itertools import accumulate
 from typing import Any
 
-from benchmarks import openai_server
-from benchmarks.fake import kilobyte, next_call
+from benchmarks.fake import next_call
 from benchmarks.loopback import Response, serve, server_process
-
-Json = dict[str, Any]
+from benchmarks.sdk_server import Json, anthropic_reply, openai_reply
 
 MODELS = {"anthropic": "claude-sonnet-4-6", "openai": "gpt-4.1"}
 _IMAGE_TOKENS, _SHORTEST_CACHED, _OPENAI_STEP, _LOOKBACK = 1600, 1024, 128, 20
@@ -79,12 +77,10 @@ class Provider:
         if anthropic:
             usage = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
             usage |= {"input_tokens": totals[-1] - read - written, "output_tokens": _OUTPUT_TOKENS}
-            return 200, *_anthropic_reply(request, call, usage)
+            return 200, *anthropic_reply(request, call, usage)
         counts = {"prompt_tokens": totals[-1], "completion_tokens": _OUTPUT_TOKENS}
         counts |= {"total_tokens": totals[-1] + _OUTPUT_TOKENS}
-        return 200, *openai_server.reply(
-            request, call, counts | {"prompt_tokens_details": {"cached_tokens": read}}
-        )
+        return 200, *openai_reply(request, call, counts | {"prompt_tokens_details": {"cached_tokens": read}})
 
     def _use_cache(self, prefixes: list[int], totals: list[int], marked: list[int] | None) -> tuple[int, int]:
         """The tokens that are read from the cache, and those that are billed as written to it."""
@@ -100,34 +96,6 @@ class Provider:
         if marked is None:
             return read - read % _OPENAI_STEP, 0
         return read, max([read, *(totals[place] for place in stored)]) - read
-
-
-def _anthropic_reply(request: Json, call: str | None, usage: Json) -> tuple[str, str]:
-    block = (
-        {"type": "tool_use", "id": call, "name": "fetch", "input": {}}
-        if call
-        else {"type": "text", "text": kilobyte()}
-    )
-    ending = {"stop_reason": "tool_use" if call else "end_turn"}
-    message = {
-        "id": "reply",
-        "type": "message",
-        "role": "assistant",
-        "model": request["model"],
-        "usage": usage,
-    }
-    if not request.get("stream"):
-        return "application/json", json.dumps(message | ending | {"content": [block]})
-    events = [
-        {"type": "message_start", "message": message | {"content": []}},
-        {"type": "content_block_start", "index": 0, "content_block": block},
-        {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": ending, "usage": usage},
-        {"type": "message_stop"},
-    ]
-    return "text/event-stream", "".join(
-        f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events
-    )
 
 
 if __name__ == "__main__":

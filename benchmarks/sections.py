@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.meter import Figures
-from benchmarks.peers import FASTEST, FLOOR, OURS, PEERS, RIVALS
+from benchmarks.peers import ALL_OURS, FASTEST, FLOOR, OURS, PEERS, RIVALS
 from benchmarks.states import RECORDS, STATE_TYPES
 from benchmarks.trial import run_trial
 from helix_dbos.testing.databases import temporary_database
@@ -63,7 +63,7 @@ class Lab:
         return min(self.rounds, 3)
 
     def trial(self, workload: str, **options: Any) -> Figures:
-        ours = options.get("peer", OURS) == OURS
+        ours = options.get("peer", OURS) in ALL_OURS
         with temporary_database(self.server_url, copy_of=self.template_url if ours else None) as url:
             return run_trial(workload, url, **options)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from benchmarks.fake import Fake
 from benchmarks.meter import Figures, Meter, memory_mb
 from benchmarks.peers import OURS, Turn, open_peer
+from benchmarks.sdk_server import sdk_server
 
 WARM_UP_STEPS = 10
 MODEL_SECONDS = 0.05
@@ -102,12 +103,10 @@ async def long_turn(url: str, *, peer: str, places: Sequence[int]) -> Figures:
     return figures
 
 
-async def through_sdk(url: str, *, peer: str, steps: int) -> Figures:
-    """Tool steps whose model is the OpenAI SDK, talking to a server in another process."""
-    from benchmarks.openai_server import openai_server
-
-    async with openai_server() as openai_url:
-        fake, meter = Fake(openai_url), Meter(url)
+async def through_sdk(url: str, *, peer: str, sdk: str, steps: int) -> Figures:
+    """Tool steps whose model is a provider's SDK, talking to a server in another process."""
+    async with sdk_server(sdk) as provider:
+        fake, meter = Fake(provider), Meter(url)
         async with open_peer(peer, url, fake) as turn:
             await _warm_up(turn, fake)
             return await _steps(turn, fake, meter, steps)

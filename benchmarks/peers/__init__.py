@@ -21,8 +21,12 @@ class Peer:
 
 
 OURS, FASTEST, FLOOR = "helix", "langgraph-delta", "floor"
+KEYED, CHAT = "helix-keyed", "helix-chat"
+ALL_OURS = (OURS, KEYED, CHAT)
 PEERS = {
     OURS: Peer("helix-dbos", "helix:helix"),
+    KEYED: Peer("helix-dbos, with an idempotency key", "helix:with_keys"),
+    CHAT: Peer("helix-dbos, through `/chat`", "helix:through_chat"),
     FASTEST: Peer("LangGraph, delta channel", "langgraph:delta"),
     "langgraph": Peer("LangGraph, default", "langgraph:default"),
     "pydantic-ai": Peer("Pydantic AI on DBOS", "pydantic_ai:on_dbos"),

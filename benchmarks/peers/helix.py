@@ -1,17 +1,22 @@
 """helix-dbos through its public API, on default settings."""
 
 import os
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
-from benchmarks.fake import MODEL_NAME, Fake, kilobyte
+from benchmarks.asgi import post
+from benchmarks.fake import Fake, kilobyte
 from benchmarks.peers import Turn
 from helix_dbos import Agent, Helix
 from helix_dbos.messages import Text, ToolCall
 from helix_dbos.models import Delta, ModelEvent, ModelReply, ModelRequest
 
 MAX_STEPS = 10_000
+_PROVIDERS = {"openai": "openai-chat", "anthropic": "anthropic"}
 
 
 class FakeModel:
@@ -32,21 +37,55 @@ class FakeModel:
             yield ModelReply([Text(text)])
 
 
-@asynccontextmanager
-async def helix(url: str, fake: Fake) -> AsyncIterator[Turn]:
+def _model(fake: Fake) -> object:
+    if (provider := fake.provider) is None:
+        return FakeModel(fake)
+    prefix = provider.sdk.upper()
+    os.environ.update({f"{prefix}_BASE_URL": provider.url, f"{prefix}_API_KEY": "unused"})
+    return f"{_PROVIDERS[provider.sdk]}:{provider.model}"
+
+
+def open_runtime(url: str, fake: Fake, **options: Any) -> Helix:
+    """A runtime whose one agent is named `agent`."""
+
     async def fetch() -> str:
         """Fetch a document."""
         return fake.tool()
 
-    model: object = FakeModel(fake)
-    if fake.openai_url:
-        os.environ.update(OPENAI_BASE_URL=fake.openai_url, OPENAI_API_KEY="unused")
-        model = f"openai-chat:{MODEL_NAME}"
-    agent = Agent("agent", model=model, tools=[fetch], max_steps=MAX_STEPS)
-    async with Helix(url, agents=[agent]) as runtime:
+    return Helix(
+        url, agents=[Agent("agent", model=_model(fake), tools=[fetch], max_steps=MAX_STEPS)], **options
+    )
+
+
+@asynccontextmanager
+async def helix(url: str, fake: Fake, keyed: bool = False) -> AsyncIterator[Turn]:
+    async with open_runtime(url, fake) as runtime:
 
         async def turn(session: str, steps: int) -> None:
-            (await runtime.run(agent, str(steps), session_id=session)).raise_for_status()
+            key = uuid.uuid4().hex if keyed else None
+            (
+                await runtime.run("agent", str(steps), session_id=session, idempotency_key=key)
+            ).raise_for_status()
+
+        yield turn
+
+
+with_keys = partial(helix, keyed=True)
+
+
+@asynccontextmanager
+async def through_chat(url: str, fake: Fake) -> AsyncIterator[Turn]:
+    """Calls the ASGI app itself. No peer's turn has an HTTP client or server in it, so this one has none either."""
+    async with open_runtime(url, fake) as runtime:
+        app = runtime.asgi(allow_unauthenticated=True)
+
+        async def turn(session: str, steps: int) -> None:
+            message = {
+                "id": uuid.uuid4().hex,
+                "role": "user",
+                "parts": [{"type": "text", "text": str(steps)}],
+            }
+            assert b'"completed"' in await post(app, "/chat", {"id": session, "message": message})
 
         yield turn
 

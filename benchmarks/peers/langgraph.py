@@ -6,6 +6,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from langchain.agents import AgentState, create_agent
+from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -15,7 +16,7 @@ from langgraph.graph.message import _messages_delta_reducer
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from benchmarks.fake import MODEL_NAME, Fake, kilobyte
+from benchmarks.fake import Fake, kilobyte
 from benchmarks.peers import POOL, Turn
 
 
@@ -24,10 +25,8 @@ class DeltaState(AgentState):
 
 
 def _model(fake: Fake) -> BaseChatModel:
-    if fake.openai_url:
-        from langchain_openai import ChatOpenAI
-
-        return ChatOpenAI(model=MODEL_NAME, base_url=fake.openai_url, api_key="unused")
+    if provider := fake.provider:
+        return init_chat_model(f"{provider.sdk}:{provider.model}", base_url=provider.url, api_key="unused")
 
     class Model(BaseChatModel):
         @property

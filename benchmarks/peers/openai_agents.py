@@ -11,7 +11,7 @@ from openai import AsyncOpenAI
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from benchmarks.fake import MODEL_NAME, Fake, kilobyte
+from benchmarks.fake import Fake, kilobyte
 from benchmarks.peers import POOL, Turn
 
 
@@ -41,9 +41,9 @@ async def with_sessions(url: str, fake: Fake) -> AsyncIterator[Turn]:
         return fake.tool()
 
     model: Model = FakeModel(fake)
-    if fake.openai_url:
+    if provider := fake.provider:
         model = OpenAIChatCompletionsModel(
-            MODEL_NAME, AsyncOpenAI(base_url=fake.openai_url, api_key="unused")
+            provider.model, AsyncOpenAI(base_url=provider.url, api_key="unused")
         )
     agent = Agent(name="agent", model=model, tools=[fetch])
     engine = create_async_engine(

@@ -11,18 +11,18 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
-from benchmarks.fake import MODEL_NAME, Fake, kilobyte
+from benchmarks.fake import Fake, kilobyte
 from benchmarks.peers import Turn
 from benchmarks.peers.dbos import launched
 
 
 def _model(fake: Fake) -> Model:
-    if fake.openai_url:
+    if provider := fake.provider:
         from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
         return OpenAIChatModel(
-            MODEL_NAME, provider=OpenAIProvider(base_url=fake.openai_url, api_key="unused")
+            provider.model, provider=OpenAIProvider(base_url=provider.url, api_key="unused")
         )
 
     async def reply(messages: Any, info: object) -> ModelResponse:
