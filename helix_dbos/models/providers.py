@@ -12,6 +12,7 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 
 from helix_dbos.errors import SetupError, describe
+from helix_dbos.models.encoding import with_own_encoding
 from helix_dbos.models.fitting import FittedModel
 from helix_dbos.models.protocol import ModelCapabilities
 
@@ -90,7 +91,7 @@ def guarded(model: Model) -> Model:
         "supports_json_schema_output": True,
         "supports_forced_tool_choice": True,
     }
-    return FittedModel(_copy(model, _repairing_class(model), profile=profile))
+    return FittedModel(_copy(model, with_own_encoding(_repairing_class(model)), profile=profile))
 
 
 def _repairing_class(model: Model) -> type[Model]:
