@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from tests.support.waiting import eventually_sync
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 PAGES = [README, ROOT / "examples" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -46,10 +48,33 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[2:] if f"({name(page)})" not in README.read_text()] == []
 
 
-def test_the_readmes_app_pauses_and_is_approved_by_its_own_commands(helix_database_url, tmp_path):
+def shell(script, folder, database_url):
+    """Run commands as a reader does, with this environment's programs first on the path."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "HELIX_DATABASE_URL": database_url,
+        "HELIX_TEST_DATABASE_URL": database_url,
+    }
+    command = ["sh", "-ec", script]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=110)
+
+
+def test_the_tutorials_commands_print_what_it_shows(helix_database_url, tmp_path):
+    run_page.save_named(TUTORIAL, tmp_path)
+    transcript = "".join(source for _, source in run_page.blocks(TUTORIAL, "console"))
+    steps = [step.split("\n", 1) for step in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]]
+    assert steps
+    for command, shown in steps:
+        done = shell(command, tmp_path, helix_database_url)
+        killed = done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        assert killed or done.returncode == 0, done.stderr
+        assert done.stdout + ("Killed\n" if killed else "") == shown, done.stderr
+
+
+def test_the_tutorials_app_pauses_and_is_approved_by_its_own_commands(helix_database_url, tmp_path):
     require("curl")
-    run_page.save_named(README, tmp_path)
-    [requests] = [source for _, source in run_page.blocks(README, "sh") if "curl" in source]
+    run_page.save_named(TUTORIAL, tmp_path)
+    [requests] = [source for _, source in run_page.blocks(TUTORIAL, "sh") if "curl" in source]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         server = subprocess.Popen(
