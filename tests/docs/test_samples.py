@@ -94,3 +94,10 @@ def test_the_tutorials_app_pauses_and_is_approved_by_its_own_commands(helix_data
         server.wait(30)
     marks = ["tool_approval_request", '"paused"', '"accepted"', '"completed"', '"refunded":[7]']
     assert re.search(".*".join(map(re.escape, marks)), said, re.DOTALL), said
+
+
+def test_a_session_is_exported_and_replayed_by_the_how_tos_commands(helix_database_url, tmp_path):
+    page = ROOT / "docs" / "how-to" / "test-from-a-session.md"
+    run_page.save_named(page, tmp_path)
+    done = shell("".join(source for _, source in run_page.blocks(page, "sh")), tmp_path, helix_database_url)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout + done.stderr
