@@ -8,10 +8,13 @@ from typing import get_args
 from helix_dbos.chunks import parse_chunk
 from helix_dbos.errors import ErrorDetail, HelixError, InvalidInputError, RemoteAgentFailedError, printable
 from helix_dbos.results import PendingCall, PendingKind, RunResult, RunStatus
+from helix_dbos.values.dollars import to_dollars
 from helix_dbos.values.json import Json, JsonObject, check_id, to_json_object, to_json_value
 
 _CODE = re.compile(r"[\w.-]{1,100}", re.ASCII)
-_MOST_TOKENS = 10**10  # More than any reply or turn uses, and too few for a sum to overflow its column.
+# These are more than any reply or turn uses, and too little for a sum to outgrow what can be stored.
+_MOST_TOKENS = 10**10
+_MOST_DOLLARS = 10**6
 
 
 def vetted_chunk(body: JsonObject) -> JsonObject | None:
@@ -29,7 +32,11 @@ def vetted_chunk(body: JsonObject) -> JsonObject | None:
 
 
 def _is_usage(usage: Json) -> bool:
-    return isinstance(usage, dict) and all(type(n) is int and 0 <= n <= _MOST_TOKENS for n in usage.values())
+    """Whether each count, and the cost, is in range. Raises `InvalidInputError` if the cost is no amount."""
+    if not isinstance(usage, dict) or to_dollars(usage.get("cost", 0), "A usage's cost") > _MOST_DOLLARS:
+        return False
+    counts = (count for name, count in usage.items() if name != "cost")
+    return all(type(count) is int and 0 <= count <= _MOST_TOKENS for count in counts)
 
 
 def vetted_detail(error: HelixError) -> ErrorDetail:
