@@ -15,7 +15,7 @@ Action: TypeAlias = Literal["start", "resume", "retry", "read", "answer", "stop"
 
 @dataclass(frozen=True)
 class Principal:
-    """An authenticated caller. `context` becomes the trusted context of the turns that they begin."""
+    """An authenticated caller. Each turn that they begin in a session of their own gets their `context`."""
 
     user_id: str
     context: Mapping[str, object] | None = None
@@ -25,7 +25,10 @@ class Principal:
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """One thing that a caller asks to do. `session` is `None` for a `start` that would create it."""
+    """One thing that a caller asks to do, as `authorize` sees it.
+
+    `session` is `None` for a `start` that would create the session.
+    """
 
     principal: Principal | None
     action: Action
@@ -34,7 +37,7 @@ class Access:
     call: PendingCall | None = None
     """For an `answer`: the call, if it is still pending."""
     arguments: JsonObject | None = None
-    """For an `answer` that edits the call: the arguments that the caller gave. `call` has the model's."""
+    """For an `answer` that edits the call: the caller's arguments. The model's are in `call.arguments`."""
 
 
 def owns(principal: Principal, session: SessionInfo | None) -> bool:
@@ -43,6 +46,7 @@ def owns(principal: Principal, session: SessionInfo | None) -> bool:
 
 
 def is_outside_tenant(principal: Principal | None, session: SessionInfo | None) -> bool:
+    """Whether the caller has a tenant, and the session does not belong to it."""
     return bool(principal and session and principal.tenant_id not in (None, session.tenant_id))
 
 

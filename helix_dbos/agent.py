@@ -52,18 +52,20 @@ class Agent(Generic[State, Output]):
         output_type: The type of `result.output`. The run then ends only when the model gives one.
         model_settings: Passed to the model with each request.
         capabilities: How the model can be forced to finish, where its provider's profile is wrong.
-        model_retries: How often a retryable provider error repeats a request.
-        retry_for: How long a run waits a provider's outage out, holding no slot.
+        model_retries: How many times a request is repeated after a retryable provider error.
+        retry_for: How long a run waits for a provider's outage to end. It holds no worker's slot meanwhile.
         hooks: A `Hooks`, or a list of them, which are fired in order.
         guards: Checks on each request, reply and output, applied in order.
         companions: Agents that this one may spawn as named, lasting children.
-        handoffs: Agents that this one may give its session to. Give one that is defined later by its name.
-        history: Chooses the messages to send, such as `trim_history(...)`.
+        handoffs: Agents that this one may give its session to. For one that is defined later, give its name.
+        history: A function that chooses which messages the model is sent, such as `trim_history(...)`.
         compaction: `True` or a `Compaction`, to keep a session within its model's window however long it gets.
         max_steps: The most model replies in one turn.
+        usage_limits: The most requests, tokens and dollars that one run or one turn may use.
         budget: A `Budget`, a list of them, or a function of the `RunContext` that returns either.
         queue: Limits on this agent's runs across all replicas.
-        on_result: A sync or async function of a `ResultContext`, called after each root run until it succeeds.
+        on_result: A sync or async function of a `ResultContext`. It is called when a root session's run
+            ends, and called again until it returns without raising.
     """
 
     def __init__(
@@ -157,12 +159,12 @@ class Agent(Generic[State, Output]):
     def __enter__(self) -> Self:
         if self._original is None:
             raise InvalidInputError("Only the result of agent.override(...) can be used in a with block.")
-        self._replaced, self._original.model = self._original.model, self.model
+        self._replaced_model, self._original.model = self._original.model, self.model
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._original is not None:
-            self._original.model = self._replaced
+            self._original.model = self._replaced_model
 
     def as_tool(
         self,
@@ -232,7 +234,10 @@ def _handoff_names(agent: str, handoffs: Sequence[Any]) -> list[str]:
 def reached_by_handoffs(
     agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]
 ) -> list[Agent[Any, Any]]:
-    """An agent, and all that its session may come to. A name that is not in `by_name` is passed over."""
+    """The agent, and every agent that a chain of handoffs from it can reach.
+
+    A handoff that is given by name is skipped unless `by_name` has it.
+    """
     reached = [agent]
     for source in reached:
         targets = (by_name.get(one) if isinstance(one, str) else one for one in source.handoffs)
@@ -242,7 +247,7 @@ def reached_by_handoffs(
 
 
 def check_handoffs(agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]]) -> None:
-    """Refuse state types that cannot share a session of this agent."""
+    """Refuse an agent whose handoffs lead to state types that cannot share one session."""
     reached = reached_by_handoffs(agent, by_name)
     for place, target in enumerate(reached[1:], 1):
         source = next(one for one in reached[:place] if target.name in one._handoff_names)
@@ -251,6 +256,7 @@ def check_handoffs(agent: Agent[Any, Any], by_name: Mapping[str, Agent[Any, Any]
 
 
 def _tools_function(agent: str, tools: Any) -> ToolsFunction | None:
+    """The function that was given as `tools=`, or `None` if that was no function."""
     if isinstance(tools, Tool | Toolset) or not callable(tools):
         return None
     if not can_take(tools, 1) or _looks_like_a_tool(tools):
@@ -262,7 +268,7 @@ def _tools_function(agent: str, tools: Any) -> ToolsFunction | None:
 
 
 def _looks_like_a_tool(function: Callable[..., Any]) -> bool:
-    """Whether this is more likely one tool, given without its list."""
+    """Whether a function given as `tools=` is more likely a single tool, with its list forgotten."""
     hints = getattr(function, "__annotations__", {})
     return any(
         hint in (str, int, float, bool, ToolContext) for name, hint in hints.items() if name != "return"
@@ -270,7 +276,7 @@ def _looks_like_a_tool(function: Callable[..., Any]) -> bool:
 
 
 def checked_tools(owner: Agent[Any, Any], given: Any) -> tuple[Tool | Toolset, ...]:
-    """What an agent was given as its tools, or what its tools function returned, with functions made tools."""
+    """Check an agent's `tools=`, or what its tools function returned. Plain functions become tools."""
     tools: list[Tool | Toolset] = []
     agent, names = owner.name, set(owner._reserved_names)
     for item in checked_list(given, f"Agent '{agent}': tools"):

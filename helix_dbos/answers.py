@@ -13,14 +13,14 @@ UNSET: Any = object()
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """`value` is the result, the error's text, or the reason for a decision."""
+    """An answer to a pending call. `value` is the result, the error's text, or the reason for a decision."""
 
     kind: Literal["approved", "denied", "result", "error", "timeout"]
     value: Json = None
     by: str | None = None
     at: datetime = field(default_factory=lambda: datetime.now(UTC))
     key: str | None = None
-    """Tells a repeat of this very answer, by a workflow that is replayed, from a rival's."""
+    """Identifies this answer, so that a replayed workflow's repeat is not taken for someone else's answer."""
     arguments: JsonObject | None = None
     """What an approval changes in the call's arguments."""
 
@@ -28,7 +28,7 @@ class Answer:
     def decision(
         approved: bool, *, reason: str | None = None, by: str | None = None, arguments: object = None
     ) -> "Answer":
-        """Check an approval or a denial."""
+        """Build an approval or a denial from a caller's arguments, and check them."""
         if not isinstance(reason, str | None):
             raise InvalidInputError("reason must be text.")
         decider = None if by is None else check_id(by, "by")
@@ -41,7 +41,7 @@ class Answer:
 
     @staticmethod
     def outcome(*, result: object = UNSET, error: str | None = None) -> "Answer":
-        """Check a client tool's result or error."""
+        """Build a client tool's result or error from a caller's arguments, and check them."""
         if (result is UNSET) == (error is None):
             raise InvalidInputError("Give exactly one of result and error.")
         if error is None:

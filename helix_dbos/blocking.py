@@ -50,7 +50,7 @@ class _Lifetime:
         self._thread.start()
 
     def wait_until_open(self, timeout: float | None = None) -> None:
-        """Raise what kept it from opening, if anything. The attempt goes on after a timeout."""
+        """Raise whatever kept the `Helix` from opening. After a timeout, the attempt to open goes on."""
         self._opened.result(timeout)
 
     def close(self) -> None:
@@ -75,11 +75,12 @@ class _Lifetime:
             self._opened.set_exception(error)
 
 
-_opening = threading.Lock()
+_opening_lock = threading.Lock()
 _lifetimes: set[_Lifetime] = set()
-_borrowed: WeakSet[Helix] = WeakSet()
-"""Those seen open on a loop of the app's. Once it has closed one, a late call must not make it a worker again."""
-_inherited: list[object] = []
+_opened_by_app: WeakSet[Helix] = WeakSet()
+"""Each `Helix` that the app has opened on its own loop. Once the app closes one, a late call must not reopen it."""
+_kept_from_parent: list[object] = []
+"""The runtimes that a forked process inherited. Collecting them would close the parent's connections."""
 _exiting = threading.Event()
 
 
@@ -94,13 +95,13 @@ def _before_exit() -> None:
 
 
 def _after_fork() -> None:
-    """The loops' threads did not come along. What they held is the parent's, so it is kept from being closed."""
-    global _opening
-    _opening = threading.Lock()
-    _borrowed.clear()
+    """A forked process has none of the loops' threads. So mark each `Helix` as closed, without closing anything."""
+    global _opening_lock
+    _opening_lock = threading.Lock()
+    _opened_by_app.clear()
     while _lifetimes:
         helix = _lifetimes.pop().helix
-        _inherited.append((helix._open, helix._lifetime))
+        _kept_from_parent.append((helix._open, helix._lifetime))
         helix._open = helix._lifetime = None
 
 
@@ -111,7 +112,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """Run work on the loop, in a copy of this thread's context: its span, and its DBOS workflow if it has one."""
+    """Run a coroutine on the loop, and block until it ends.
+
+    It gets a copy of this thread's context, and so the caller's span and any DBOS workflow.
+    """
     if asyncio._get_running_loop() is loop:
         work.close()
         raise SetupError(
@@ -133,7 +137,9 @@ def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
             future.cancel()
 
 
-def _each(loop: asyncio.AbstractEventLoop, items: AsyncIterator[T]) -> Iterator[T]:
+def _iterate(loop: asyncio.AbstractEventLoop, items: AsyncIterator[T]) -> Iterator[T]:
+    """Read an async iterator on the loop, one item at a time."""
+
     async def take() -> T | None:
         return await anext(items, None)
 
@@ -145,6 +151,8 @@ def _each(loop: asyncio.AbstractEventLoop, items: AsyncIterator[T]) -> Iterator[
 def _verb(
     verb: Callable[Concatenate[Helix, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["BlockingHelix", P], T]:
+    """Make the blocking twin of a `Helix` method."""
+
     @functools.wraps(verb)
     def blocking(self: "BlockingHelix", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._call(verb, *args, **kwargs)
@@ -155,6 +163,8 @@ def _verb(
 def _entry(
     verb: Callable[Concatenate[Helix, P], Coroutine[Any, Any, Run]],
 ) -> Callable[Concatenate["BlockingHelix", P], "BlockingRun"]:
+    """Like `_verb`, for a method that returns a `Run`."""
+
     @functools.wraps(verb)
     def blocking(self: "BlockingHelix", /, *args: P.args, **kwargs: P.kwargs) -> "BlockingRun":
         return self._enter(verb, *args, **kwargs)
@@ -163,10 +173,10 @@ def _entry(
 
 
 class BlockingHelix:
-    """What `Helix.blocking()` returns. Any number of threads may share it.
+    """The verbs of `Helix` for sync code, as `Helix.blocking()` returns them. Threads may share one.
 
-    In a `with` block it is open for that block. Otherwise each process opens it at first use, and drains it as
-    it exits. If the `Helix` is already open on an event loop, other threads' calls go to that loop.
+    In a `with` block, it is open for that block. Otherwise each process opens it at first use, and drains its runs
+    at exit. If the `Helix` is already open on an event loop, calls from other threads go to that loop.
     """
 
     def __init__(self, helix: Helix) -> None:
@@ -176,7 +186,7 @@ class BlockingHelix:
 
     def __enter__(self) -> Self:
         lifetime = _Lifetime(self._helix)
-        with _opening:
+        with _opening_lock:
             lifetime.start()
         try:
             lifetime.wait_until_open()
@@ -192,27 +202,30 @@ class BlockingHelix:
             self._block.close()
 
     def open(self) -> None:
-        """Open now for the life of the process, so that it takes runs before its first request. Safe to repeat."""
+        """Open now, and stay open for the life of the process. It is safe to repeat.
+
+        Call it at start-up, so that the process takes queued runs before its first request.
+        """
         self._runtime()
 
     def _runtime(self, timeout: float | None = None) -> Runtime:
-        with _opening:  # Callers share one attempt to open.
+        with _opening_lock:  # Callers share one attempt to open.
             lifetime = _lifetime_of(self._helix)
             if lifetime is None and self._helix._lifetime is not None:
-                _borrowed.add(self._helix)
-            elif lifetime is None and self._helix not in _borrowed and not self._block_ended:
+                _opened_by_app.add(self._helix)
+            elif lifetime is None and self._helix not in _opened_by_app and not self._block_ended:
                 lifetime = _Lifetime(self._helix)
                 lifetime.start()
         if lifetime is not None and self._helix._open is None:
             lifetime.wait_until_open(timeout)
-        return self._helix._open or self._helix._runtime  # The second says why it is not open.
+        return self._helix._open or self._helix._runtime  # `_runtime` raises, and says why it is not open.
 
     def _call(self, verb: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> T:
         if kwargs.get("transaction") is not None:  # Django and scoped sessions keep a connection per thread.
             kwargs["transaction"] = self._runtime().service.entries.join(kwargs["transaction"])
         answer = _wait(self._runtime().loop, verb(self._helix, *args, **kwargs))
         if isinstance(answer, Page):
-            answer._leading_on(lambda cursor: self._call(verb, *args, **kwargs | {"cursor": cursor}))
+            answer._with_reader(lambda cursor: self._call(verb, *args, **kwargs | {"cursor": cursor}))
         return answer
 
     def _enter(
@@ -240,7 +253,7 @@ class BlockingHelix:
         **options: Unpack[EntryOptions],
     ) -> "BlockingRun": ...
     def start(self, agent: Agent[Any, Any] | str, message: UserInput, **options: Any) -> "BlockingRun":
-        """Begin a turn, creating the session if it is new. Returns once the message is durable."""
+        """Begin a turn, creating the session if it is new. Returns once the message is stored."""
         return self._enter(Helix.start, agent, message, **options)
 
     @overload
@@ -279,7 +292,7 @@ class BlockingHelix:
         self, agent: str, message: UserInput, *, session_id: str, **options: Unpack[SendOptions]
     ) -> "BlockingSent": ...
     def send(self, agent: Agent[Any, Any] | str, message: UserInput, **options: Any) -> "BlockingSent":
-        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable."""
+        """Send a message to a session, whether it is new, idle or busy. Returns once the message is stored."""
         sent = self._call(Helix.send, agent, message, **options)
         return BlockingSent(sent.session_id, sent.message_id, self)
 
@@ -327,7 +340,7 @@ class BlockingHelix:
         """See `Helix.stream`."""
         loop = self._runtime().loop
         chunks = self._helix.stream(session_id, from_sequence=from_sequence, run_id=run_id, follow=follow)
-        yield from _each(loop, chunks)
+        yield from _iterate(loop, chunks)
 
     def export(
         self, *, session_id: str | None = None, user_id: str | None = None, tenant_id: str | None = None
@@ -338,7 +351,7 @@ class BlockingHelix:
             return self._helix.export(session_id=session_id, user_id=user_id, tenant_id=tenant_id)
 
         loop = self._runtime().loop
-        return _each(loop, _wait(loop, begin()))
+        return _iterate(loop, _wait(loop, begin()))
 
     def health(self) -> Health:
         """Whether this process can take and run work now. It never raises, so it suits a readiness probe."""
@@ -376,7 +389,7 @@ class BlockingRun(Generic[State, Output]):
 
 @dataclass(frozen=True, slots=True)
 class BlockingSent(Generic[State, Output]):
-    """A message that is durable. Dropping this handle does not withdraw it."""
+    """A message that `send` has stored. Dropping this handle does not withdraw it."""
 
     session_id: str
     message_id: str

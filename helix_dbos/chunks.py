@@ -37,12 +37,13 @@ class _Chunk(BaseModel):
     )
 
     sequence: int
-    """The chunk's place in its session's stream. Pass it as `from_sequence` to go on after it."""
+    """The chunk's number in its session's stream. Pass it as `from_sequence` to read on from the next chunk."""
     agent_id: str = ""
-    """The id of the session that produced it: a child's, for a sub-agent's chunk."""
+    """The id of the session that produced the chunk. For a sub-agent's chunk, that is the child session."""
     agent_type: str = ""
+    """The name of the agent that produced the chunk."""
     parent_tool_call_id: str | None = None
-    """For a sub-agent's chunk: the call, in this session, that it came through."""
+    """For a sub-agent's chunk: the id of this session's call that led to the sub-agent."""
     step: int = 0
     timestamp: int = 0
     """Milliseconds since the epoch."""
@@ -81,7 +82,11 @@ class ReplyCommitted(_BilledChunk):
 
 
 class Compacted(_BilledChunk):
-    """The model now gets a summary of the first `summarised` messages, and no long results before `cleared`."""
+    """The history was compacted.
+
+    The model now gets a summary in place of the first `summarised` messages. It no longer gets the long tool
+    results that come before position `cleared`.
+    """
 
     type: Literal["compacted"] = "compacted"
     summarised: int
@@ -123,7 +128,7 @@ class SignalRequest(_CallChunk):
 
 
 class ToolEnd(_CallChunk):
-    """A call has its result. `reason` is the `helixSynthetic` kind of a failure that the runtime wrote."""
+    """A call has its result. If the runtime wrote a failure for the call, `reason` is its `helixSynthetic` kind."""
 
     type: Literal["tool_end"] = "tool_end"
     success: bool
@@ -169,7 +174,7 @@ class Custom(_Chunk):
 
 
 class MessageAdded(_Chunk):
-    """A message has left the mailbox for the history. Its files, if any, are only there."""
+    """A message has moved from the mailbox into the history. The chunk has its text, but not its files."""
 
     type: Literal["message_added"] = "message_added"
     message_id: str
@@ -179,7 +184,7 @@ class MessageAdded(_Chunk):
 
 
 class RunEnded(_Chunk):
-    """Marks the end of each run for a reader that follows a session. It repeats the sequence before it."""
+    """A run has ended. Only `stream(follow=True)` yields it, with the `sequence` of the chunk before it."""
 
     type: Literal["run_ended"] = "run_ended"
     run_id: str
@@ -193,7 +198,10 @@ class StepCommitted(_Chunk):
 
 
 class Rewound(_Chunk):
-    """Discard the chunks of `agent_id` after `at_sequence`; if that is the session's own agent, its children's too."""
+    """Some chunks are taken back: discard those of `agent_id` that came after `at_sequence`.
+
+    If `agent_id` is the session that is being read, discard its children's chunks after that point too.
+    """
 
     type: Literal["rewound"] = "rewound"
     at_step: int
@@ -230,7 +238,7 @@ _BY_TYPE: dict[str, type[Chunk]] = {kind.model_fields["type"].default: kind for 
 
 
 def parse_chunk(sequence: int, body: JsonObject) -> Chunk:
-    """Type a chunk that is in the wire's form."""
+    """Build a typed chunk from its JSON on the wire."""
     if (kind := _BY_TYPE.get(body.get("type", ""))) is None:
         return UnknownChunk.model_validate(
             {**body, "sequence": sequence, "type": "unknown", "wireType": body.get("type")}

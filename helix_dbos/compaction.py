@@ -9,19 +9,19 @@ from helix_dbos.model_spec import ModelSpec, check_model
 READ_RESULT = "read_result"
 """The tool with which a model reads a result that it was not sent whole."""
 
-_LEAST = {"at_tokens": 200, "keep_tokens": 0, "max_result_tokens": 100}
+_MIN_TOKENS = {"at_tokens": 200, "keep_tokens": 0, "max_result_tokens": 100}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compaction:
-    """The options of `Agent(compaction=)`. A size that is left out follows the model's window.
+    """The options of `Agent(compaction=)`. A size that you leave out is derived from the model's window.
 
     Args:
         at_tokens: Compact before a request that would be larger than this.
         keep_tokens: About this much of the newest history stays as it is.
-        max_result_tokens: Of a larger tool result, the model gets the beginning, and a tool to read the rest.
-        model: Writes the summaries. By default the agent's own model does.
-        instructions: Replaces what that model is told a summary should hold.
+        max_result_tokens: A larger tool result is cut short, and the model gets a tool to read the rest.
+        model: The model that writes the summaries. By default it is the agent's own.
+        instructions: What that model is told to put in a summary, in place of the default text.
     """
 
     at_tokens: int | None = None
@@ -31,7 +31,7 @@ class Compaction:
     instructions: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MIN_TOKENS.items():
             if (tokens := getattr(self, name)) is not None:
                 check_count(tokens, f"Compaction.{name}", minimum=least)
         for name in ("keep_tokens", "max_result_tokens"):

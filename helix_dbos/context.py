@@ -31,9 +31,9 @@ class Approval:
 
 @dataclass(kw_only=True, eq=False)
 class RunContext(Generic[State, Deps]):
-    """A run, as dynamic instructions see it.
+    """What an agent's own functions, such as its instructions and guards, are told about a run.
 
-    `context` is the app's trusted JSON for this session, and `deps` the process's live objects.
+    `context` is the trusted JSON that the app gave this session. `deps` is what was given to `Helix(deps=)`.
     """
 
     session_id: str
@@ -66,7 +66,7 @@ class CallContext(RunContext[State, Deps]):
     arguments: JsonObject
 
 
-class _OwnMail(Protocol):
+class _ToolMailbox(Protocol):
     def send(self, message: UserInput, **options: Any) -> str: ...
 
     def withdraw(self, message_id: str | None, key: str | None) -> None: ...
@@ -74,14 +74,17 @@ class _OwnMail(Protocol):
 
 @dataclass(kw_only=True, eq=False)
 class ToolContext(RunContext[State, Deps]):
-    """A running tool's view. `idempotency_key` is the same each time that one call runs."""
+    """What a running tool is given as `ctx`.
+
+    `idempotency_key` stays the same if the call runs again, so pass it to any service that takes one.
+    """
 
     tool_call_id: str
     idempotency_key: str
     approval: Approval | None
     files: Files = field(repr=False)
     _emit: Callable[[str, Json], None] = field(repr=False)
-    _mail: _OwnMail = field(repr=False)
+    _mail: _ToolMailbox = field(repr=False)
     _db: "AsyncSession | None" = field(default=None, repr=False)
 
     def emit(self, name: str, data: object = None) -> None:
@@ -96,16 +99,19 @@ class ToolContext(RunContext[State, Deps]):
         key: str | None = None,
         unless_message: bool = False,
     ) -> str:
-        """`Helix.send` to this session, if and when this call succeeds. Returns the message's id."""
+        """Send a message to this session, as `Helix.send` does, and return the message's id.
+
+        The message is stored with this call's result. If the call fails, nothing is sent.
+        """
         return self._mail.send(message, at=at, key=key, unless_message=unless_message)
 
     def withdraw(self, *, message_id: str | None = None, key: str | None = None) -> None:
-        """`Helix.withdraw` in this session, if and when this call succeeds."""
+        """Withdraw a message from this session's mailbox, as `Helix.withdraw` does, if this call succeeds."""
         self._mail.withdraw(message_id, key)
 
     @property
     def db(self) -> "AsyncSession":
-        """A session whose writes commit together with this call's result, exactly once."""
+        """A SQLAlchemy session whose writes commit together with this call's result, exactly once."""
         if self._db is None:
             raise InvalidInputError("ctx.db is only available in a tool declared with transactional=True.")
         return self._db
@@ -113,7 +119,10 @@ class ToolContext(RunContext[State, Deps]):
 
 @dataclass(kw_only=True, eq=False)
 class ResultContext(Generic[State, Deps, Output]):
-    """A run that has ended. `idempotency_key` is the same each time that `on_result` is called about it."""
+    """What `on_result` is told about a run that has ended.
+
+    `idempotency_key` stays the same if `on_result` is called again for the same result.
+    """
 
     result: RunResult[State, Output]
     idempotency_key: str
@@ -128,7 +137,7 @@ class ResultContext(Generic[State, Deps, Output]):
 
     @property
     def db(self) -> "AsyncSession":
-        """A session whose writes commit if `on_result` returns, exactly once."""
+        """A SQLAlchemy session whose writes commit, exactly once, if `on_result` returns without raising."""
         if self._db is None:
             raise InvalidInputError("ctx.db is only available if on_result is an async function.")
         return self._db

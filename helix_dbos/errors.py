@@ -40,7 +40,10 @@ class ErrorRecord(ErrorDetail):
 
 
 class HelixError(Exception):
-    """The base of every failure. `code` says what happened; `retryable`, whether the same call can succeed."""
+    """The base of every failure.
+
+    `code` says what happened. `retryable` says whether the same call can succeed if you make it again.
+    """
 
     code: str = "framework_internal_error"
     retryable: bool = False
@@ -137,13 +140,13 @@ class StaleStateError(HelixError):
 
 
 class RunStartRejectedError(HelixError):
-    """The session, as it stands, cannot take this entry. It was left unchanged."""
+    """The session, as it stands, cannot begin this run. It was left unchanged."""
 
     code = "state_run_start_rejected"
 
 
 class MailboxFullError(HelixError):
-    """The session has as many waiting messages, or timers, as it may. Let it read some, or withdraw some."""
+    """The session's mailbox is at its limit of messages or of timers. Let it read some, or withdraw some."""
 
     code = "state_mailbox_full"
 
@@ -335,7 +338,7 @@ def describe(error: BaseException) -> str:
 def missing_extra(extra: str, purpose: str) -> SetupError:
     """The error for an optional dependency that is not installed.
 
-    It names the extra's own packages, because this package is on no index.
+    It names the packages to install, because helix-dbos itself is on no package index.
     """
     packages = shlex.join(EXTRAS[extra])
     return SetupError(f"{purpose} needs the '{extra}' extra. Run: pip install {packages}")

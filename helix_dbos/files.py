@@ -23,9 +23,9 @@ class FileInfo:
 
 
 class Files(Protocol):
-    """`ctx.files`. An async tool awaits each method, and a sync tool only calls it.
+    """The session's named files, as `ctx.files`. An async tool awaits each method, and a sync tool just calls it.
 
-    A call sees its own writes at once. They are stored with its result, if it succeeds.
+    A call sees its own writes at once. They are stored with the call's result, and only if the call succeeds.
     """
 
     def put(self, name: str, data: bytes | str, media_type: str | None = None) -> Any:
@@ -35,7 +35,7 @@ class Files(Protocol):
         """Return a `File`, or raise `NotFoundError`."""
 
     def list(self) -> Any:
-        """Return a `FileInfo` for each file, by name."""
+        """Return a `FileInfo` for each file, in the order of their names."""
 
     def delete(self, name: str) -> Any:
         """Remove a file, or raise `NotFoundError`."""

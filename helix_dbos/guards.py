@@ -19,16 +19,18 @@ _Function: TypeAlias = Callable[[RunContext, _Value], _Value | Awaitable[_Value]
 
 @dataclass(frozen=True, kw_only=True)
 class Guard:
-    """Functions, sync or async, of the `RunContext` and a value. Each returns the value or a changed one.
+    """Checks on an agent's requests, replies and output.
 
-    Any of them may raise `Refuse`, and `reply` and `output` may raise `Revise`. One that raises anything else, or
-    returns something else, fails the run.
+    Each check is a sync or async function of the `RunContext` and a value, and returns that value or a changed one.
+    Any check may raise `Refuse`, and `reply` and `output` may also raise `Revise`. A check that raises or returns
+    anything else fails the run.
 
     Args:
-        request: Gets each `ModelRequest` before it is sent, a summariser's too. The history stays as it is.
+        request: Gets each `ModelRequest` before it is sent, including those for a compaction's summary. Changing
+            the request does not change the stored history.
         reply: Gets each reply, as a `Message`, before any of it is streamed or stored or any of its calls runs.
-        output: Gets the output, as the agent's `output_type`. Without one, it gets the last reply's text, or a
-            finishing tool's result.
+        output: Gets the output, as the agent's `output_type`. If the agent has none, it gets the last reply's
+            text, or a finishing tool's result.
     """
 
     request: "_Function[ModelRequest]" = None

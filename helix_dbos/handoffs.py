@@ -11,7 +11,7 @@ from helix_dbos.values.shapes import Shape
 
 _LONGEST_TOOL_NAME = 64
 _NO_ARGUMENTS = Shape({"type": "object", "properties": {}}, "A handoff's arguments")
-_WORDS_FOR_READERS = ("title", "description", "default", "examples")
+_DESCRIPTIVE_KEYWORDS = ("title", "description", "default", "examples")
 
 
 class _Agent(Protocol):
@@ -21,7 +21,7 @@ class _Agent(Protocol):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Handoff(Tool):
-    """Gives the session to `agent_name`, from the next step on."""
+    """A tool that gives the session to `agent_name`, from the next step on."""
 
     agent_name: str
 
@@ -41,7 +41,7 @@ def handoff_tool_name(agent_name: str) -> str:
 
 
 def check_can_take_over(source: _Agent, target: _Agent) -> None:
-    """A state keeps the fields that its agent's type does not know. So types may differ, but not disagree."""
+    """Refuse a handoff to an agent whose state requires a field that the source's state lacks."""
     known = source._state.schema.get("properties", {})
     for name in target._state.schema.get("required", ()):
         if name not in known:
@@ -52,6 +52,10 @@ def check_can_take_over(source: _Agent, target: _Agent) -> None:
 
 
 def check_can_share(*agents: _Agent) -> None:
+    """Refuse agents whose state types give one field different types.
+
+    The types may differ otherwise, because a stored state keeps the fields that its agent's type does not know.
+    """
     for one, other in combinations(agents, 2):
         first, second = _field_types(one._state.schema), _field_types(other._state.schema)
         for name in sorted(first.keys() & second.keys()):
@@ -63,7 +67,7 @@ def check_can_share(*agents: _Agent) -> None:
 
 
 def _field_types(schema: JsonObject) -> JsonObject:
-    """Each field's schema, with references followed and without what only describes it."""
+    """Each field's schema, with references resolved and descriptive keywords removed, so that two can be compared."""
 
     def bare(node: Json, above: tuple[str, ...]) -> Json:
         if isinstance(node, list):
@@ -72,13 +76,13 @@ def _field_types(schema: JsonObject) -> JsonObject:
             return node
         if (name := str(node.get("$ref", "")).rpartition("/")[2]) in schema.get("$defs", {}):
             return above.index(name) if name in above else bare(schema["$defs"][name], (*above, name))
-        return {
-            key: {name: bare(one, above) for name, one in value.items()}
-            if key == "properties"
-            else bare(value, above)
-            for key, value in node.items()
-            if key not in (*_WORDS_FOR_READERS, "$defs")
-        }
+        kept: JsonObject = {}
+        for key, value in node.items():
+            if key == "properties":  # Its keys are the names of fields, and not keywords.
+                kept[key] = {name: bare(one, above) for name, one in value.items()}
+            elif key not in (*_DESCRIPTIVE_KEYWORDS, "$defs"):
+                kept[key] = bare(value, above)
+        return kept
 
     types: JsonObject = bare(schema, ()).get("properties", {})
     return types

@@ -63,36 +63,36 @@ class EntryOptions(TypedDict, total=False):
     """The keywords that `start`, `resume` and `retry` share."""
 
     tenant_id: str | None
-    """The customer whose session it is. It is fixed at creation, and on a session that exists it must match."""
+    """The customer that the session belongs to. It is set at creation, and must match on an existing session."""
     user_id: str | None
-    """Who the session belongs to, within its tenant. On a session that exists, it must match."""
+    """The user that the session belongs to, within its tenant. It must match on an existing session."""
     context: Mapping[str, object] | None
-    """Trusted JSON for tools, such as a plan. It replaces the stored context, and is never on the wire."""
+    """Trusted JSON for `ctx.context`. It replaces the stored context, and is never sent to HTTP clients."""
     state: object
     """A state, or some of its keys, to set before the run."""
     metadata: Mapping[str, object] | None
     """Keys to add to the session's metadata, for filtering lists."""
     on_pending: OnPending
-    """Whether a message to a paused session closes its pending calls, or is refused."""
+    """What a message to a paused session does: `"cancel"` closes the pending calls, and `"reject"` raises."""
     idempotency_key: str | None
-    """A repeat of the key on the session returns the first run."""
+    """Makes the call safe to repeat: the same key on the same session returns the first call's run."""
     transaction: object
     """A SQLAlchemy, psycopg or Django transaction. The run exists if and only if that commits."""
 
 
 class SendOptions(TypedDict, total=False):
-    """The keywords of `send`."""
+    """The keywords of `send`. Those that `EntryOptions` also has are described there."""
 
     mode: SendMode
-    """Whether a run in progress reads the message before its next request, or it waits for the turn's end."""
+    """When a busy session reads it: `"steer"` before the model's next request, `"queue"` when the turn ends."""
     at: datetime | timedelta | None
-    """When the message arrives, if not now."""
+    """Makes the message a timer, which arrives at this time or after this long."""
     key: str | None
-    """A name for the message. It replaces one that waits under the same name."""
+    """A name for the message. The message replaces any that is still waiting under the same name."""
     unless_message: bool
     """Withdraw this timer if another message arrives first."""
     author: str | None
-    """Who wrote it. The model and readers are shown this."""
+    """Who wrote the message. The model and the session's readers are shown this."""
     tenant_id: str | None
     user_id: str | None
     context: Mapping[str, object] | None
@@ -106,18 +106,20 @@ class Helix:
 
     Args:
         database_url: A Postgres URL, a SQLAlchemy URL or a libpq string.
-        agents: The agents that may be started. A bare name is one that only other processes run.
+        agents: The agents that may be started. For one that only other processes run, give just its name.
         credentials: A sync or async function that gives each new connection its password, or its
             `(user, password)`, in place of the URL's.
         schema: The schema that `helix-dbos migrate` made.
         limits: The largest writes accepted.
-        max_result_bytes: The largest answer to a client tool. By default 1 MB, or `max_state_bytes` if lower.
-        deps: Live objects for `ctx.deps`.
+        max_result_bytes: The largest result of a client tool, or payload of a signal. By default 1 MB, or
+            `max_state_bytes` if that is lower.
+        deps: Any object, such as the app's API clients. Tools get it as `ctx.deps`.
         session_factory: Makes `ctx.db`, such as the app's `async_sessionmaker` on the same database.
         worker: If false, this process starts, answers and reads runs, but executes none.
-        max_concurrent_runs: Root runs at once in this process. The rest wait in the database, for any replica.
-        max_parallel_calls: How many calls of one reply run at once. By default 32, or fewer beside a
-            large state. The rest take turns.
+        max_concurrent_runs: How many root runs this process executes at once. The rest wait in the database,
+            where any replica can take them.
+        max_parallel_calls: How many calls of one reply run at once. By default 32, or fewer if the state
+            is large. The rest take turns.
         max_depth: How deep children may nest.
         pool_size: Connections for the store, and as many again for transactional tools.
         database_timeout: Seconds after which a silent statement counts as a lost connection.
@@ -126,7 +128,7 @@ class Helix:
         drain_timeout: Seconds that runs get at shutdown, before they are handed over.
         retention: How long a finished run's chunks and DBOS rows are kept. `None` keeps them.
         trace_content: Put messages, arguments and results on OpenTelemetry spans.
-        prices: Prices by a model's name, for models that genai-prices does not know or that cost you otherwise.
+        prices: A `Price` for each model name. These add to the prices of genai-prices, and override them.
     """
 
     def __init__(
@@ -240,7 +242,7 @@ class Helix:
         session_id: str | None = None,
         **options: Unpack[EntryOptions],
     ) -> Run:
-        """Begin a turn, creating the session if it is new. Returns once the message is durable."""
+        """Begin a turn, creating the session if it is new. Returns once the message is stored."""
         return await self._enter(
             "start", session_id, options, agent=self._catalog.name_of(agent), message=message
         )
@@ -282,7 +284,7 @@ class Helix:
     async def resume(
         self, session_id: str, message: UserInput | None = None, **options: Unpack[EntryOptions]
     ) -> Run:
-        """Go on with a session's own agent: from where it stopped, or with a message as its next turn."""
+        """Continue a session from where it stopped. With a `message`, begin its next turn instead."""
         return await self._enter("resume", session_id, options, message=message)
 
     async def retry(self, session_id: str, **options: Unpack[EntryOptions]) -> Run:
@@ -316,11 +318,11 @@ class Helix:
         session_id: str,
         **options: Unpack[SendOptions],
     ) -> Sent:
-        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable."""
-        given, mailboxes = _checked_options("send", options, SendOptions), self._service.mail
+        """Send a message to a session, whether it is new, idle or busy. Returns once the message is stored."""
+        given = _checked_options("send", options, SendOptions)
         tenant_id, user_id = given.pop("tenant_id", None), given.pop("user_id", None)
         transaction = self._service.entries.join(given.pop("transaction", None))
-        message_id = await mailboxes.post(
+        message_id = await self._service.mail.post(
             session_id,
             Mail.to_send(message, **given),
             agent=self._catalog.name_of(agent),
@@ -343,7 +345,10 @@ class Helix:
         idempotency_key: str | None = None,
         transaction: object = None,
     ) -> str:
-        """Add a message to the history, with no model call, and return its id. A run takes it between steps."""
+        """Add a message to the history without calling the model, and return the message's id.
+
+        If a run is in progress, the message joins the history between two of its steps.
+        """
         mail = Mail.to_append(message, role=role, author=author, idempotency_key=idempotency_key)
         return await self._service.mail.post(
             session_id, mail, transaction=self._service.entries.join(transaction)
@@ -363,7 +368,10 @@ class Helix:
         return await self._service.mail.withdraw(session_id, message_id, key)
 
     async def signal(self, key: str, payload: object = None, *, transaction: object = None) -> bool:
-        """Give `payload` to every call that waits for `key`, now or later. Returns false if the key has had one."""
+        """Make `payload` the result of every call that waits for `key`, now or later.
+
+        A key is signalled once. Returns false if it had been signalled already.
+        """
         return await self._service.signals.give(key, payload, self._service.entries.join(transaction))
 
     @paged
@@ -377,13 +385,19 @@ class Helix:
         cursor: str | None = None,
         limit: int = 100,
     ) -> Page[OwedResult]:
-        """A page of the results that `on_result` has yet to take, or only of the `parked` ones, oldest first."""
+        """A page of the results that have not been delivered to `on_result` yet, oldest first.
+
+        With `parked=True`, only those that have failed for so long that they are no longer tried.
+        """
         return await self._service.lists.owed_results(
             parked=parked, cursor=cursor, limit=limit, tenant_id=tenant_id, agent=agent, id=session_id
         )
 
     async def redeliver(self, session_id: str | None = None, *, run_id: str | None = None) -> int:
-        """Try parked results again: all, a session's or a run's. Returns how many there were."""
+        """Try to deliver parked results to `on_result` again, and return how many there were.
+
+        By default that is all of them. `session_id` and `run_id` narrow it down.
+        """
         return await self._service.sessions.redeliver(session_id, run_id)
 
     async def submit_tool_result(
@@ -402,7 +416,7 @@ class Helix:
     ) -> AnswerResult:
         """Let a pending call run. The first answer wins; a later one is told `already_completed`.
 
-        `arguments` replace those of the model's that they name, which must be among the tool's `editable`.
+        `arguments` gives new values for some of the model's arguments. The tool must list each one as `editable`.
         """
         return await self._answer(session_id, tool_call_id, Answer.decision(True, by=by, arguments=arguments))
 
@@ -419,9 +433,9 @@ class Helix:
         return submitted.result
 
     async def interrupt(self, session_id: str) -> None:
-        """Stop the session's run and its children, keeping the text so far. It can be resumed.
+        """Stop the session's run and its children, keeping the text so far. The session can be resumed.
 
-        Returns once the request is durable; `result` waits for the stop itself.
+        Returns once the request is stored. To wait until the run has stopped, call `result`.
         """
         await self._service.stops.request(session_id, Stop("interrupt"))
 
@@ -430,11 +444,14 @@ class Helix:
         await self._service.stops.request(session_id, Stop.abort(reason))
 
     async def fork(self, session_id: str, checkpoint_id: str, *, new_session_id: str | None = None) -> str:
-        """Make a new session that is this one as of a checkpoint, and return its id."""
+        """Copy a session as it was at a checkpoint, and return the copy's id."""
         return await self._service.sessions.fork(session_id, checkpoint_id, new_session_id)
 
     async def compact(self, session_id: str) -> bool:
-        """Summarise the older messages of a session that has no run going. Returns whether that saved anything."""
+        """Summarise a session's older messages now. The session must have no run in progress.
+
+        Returns false if a summary would not have made the model's request any smaller.
+        """
         return await self._runtime.compaction.compact(session_id)
 
     async def delete(self, session_id: str) -> None:
@@ -446,16 +463,17 @@ class Helix:
     ) -> AsyncIterator[JsonObject]:
         """Yield all that is stored about a session, a user or a tenant: one JSON document for each session tree.
 
-        A `user_id` is that of `tenant_id`'s user or, without one, of a user who has no tenant.
+        For a user who has a tenant, give both ids. A `user_id` alone names a user who has no tenant.
         """
         return self._service.exports.documents(Subject.of(session_id, user_id, tenant_id))
 
     async def erase(
         self, *, session_id: str | None = None, user_id: str | None = None, tenant_id: str | None = None
     ) -> int:
-        """Remove all that `export` would yield, aborting its runs, and return how many root sessions that was.
+        """Remove everything that `export` would yield, and return how many root sessions were removed.
 
-        The ledger keeps its rows without the subject's id. It is safe to repeat: after an error, call it again.
+        Runs in progress are aborted. The ledger keeps what was spent, but not the erased id. It is safe to repeat,
+        so after an error call it again.
         """
         return await self._service.erasure.erase(Subject.of(session_id, user_id, tenant_id))
 
@@ -475,7 +493,7 @@ class Helix:
     ) -> AsyncIterator[Chunk]:
         """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends.
 
-        With `follow`, yield a `RunEnded` there, and go on into each later run for as long as the caller reads.
+        With `follow=True` the stream does not end. It yields a `RunEnded`, and goes on with each later run.
         """
         reads = self._service.reads
         if follow:
@@ -498,16 +516,16 @@ class Helix:
     async def messages(
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
-        """A page of the history, oldest first. It also ends once it has 16 MB."""
+        """A page of the history, oldest first. A page ends early once it holds 16 MB."""
         return await self._service.lists.messages(session_id, cursor=cursor, limit=limit)
 
     @paged
     async def files(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[FileInfo]:
-        """A page of the files that a session's tools have put, in the order of their last writes."""
+        """A page of the files that a session's tools wrote with `ctx.files.put`, in the order of their last writes."""
         return await self._service.lists.files(session_id, cursor=cursor, limit=limit)
 
     async def file(self, session_id: str, name: str) -> File:
-        """A file that a session's tool has put, with its bytes."""
+        """One of the files that `files` lists, with its bytes."""
         return await self._service.files.named(session_id, name)
 
     @paged
@@ -538,16 +556,18 @@ class Helix:
     ) -> Page[SessionInfo]:
         """A page of root sessions, or of one session's children, newest first.
 
-        `metadata` and `context` match the sessions whose own contain them.
+        `metadata` matches the sessions whose metadata contains the given JSON, and so does `context`.
         """
-        filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
         return await self._service.lists.sessions(
+            tenant_id=tenant_id,
+            user_id=user_id,
+            agent=agent,
+            status=status,
+            metadata=metadata,
+            context=context,
+            parent=parent_session_id,
             cursor=cursor,
             limit=limit,
-            **filters,
-            tenant_id=tenant_id,
-            status=status,
-            parent=parent_session_id,
         )
 
     async def counts(
@@ -561,7 +581,7 @@ class Helix:
         context: Mapping[str, object] | None = None,
         parent_session_id: str | None = None,
     ) -> dict[Status, int]:
-        """How many of the sessions that `sessions` would list have each status."""
+        """Count sessions by status. The filters are those of `sessions`."""
         filters = {"user_id": user_id, "agent": agent, "metadata": metadata, "context": context}
         return await self._service.lists.counts(
             **filters, tenant_id=tenant_id, status=status, parent=parent_session_id
@@ -577,9 +597,10 @@ class Helix:
         agent: Agent[Any, Any] | str | None = None,
         group_by: Sequence[SpendKey] = (),
     ) -> list[Spend]:
-        """What the ledger has from `since` up to `until`: one row, or one for each group, in the groups' order.
+        """What model requests used and cost, from `since` up to but not including `until`.
 
-        Each time is an aware `datetime`, or a `date`, which begins at midnight UTC.
+        There is one row for each group, sorted by the keys in `group_by`. With no `group_by`, one row has the total.
+        A time is an aware `datetime`, or a `date`, which stands for its midnight in UTC.
         """
         return await self._service.spending.totals(
             since=since, until=until, group_by=group_by, tenant_id=tenant_id, user_id=user_id, agent=agent
@@ -619,9 +640,10 @@ class Helix:
         context: Mapping[str, object] | None = None,
         metadata: Mapping[str, object] | None = None,
     ) -> Schedule:
-        """Give an agent a message at each tick of `cron`: in a new session each time, or else in `session_id`.
+        """Send an agent a message at each tick of `cron`.
 
-        This replaces any schedule of that name, so it is safe to call at every start-up.
+        Each tick begins a new session, unless you give a `session_id` for all of them to go to. This replaces any
+        schedule of the same name, so it is safe to call at every start-up.
         """
         options: JsonObject = {
             "tenant_id": tenant_id,
@@ -668,7 +690,7 @@ class Helix:
             authenticate: Returns a request's user id or `Principal`, or `None` for a 401.
             authorize: Decides each `Access`. By default users may do anything to their own sessions only.
             allow_unauthenticated: Serve without `authenticate`.
-            chat_agent: The agent behind `/chat`. With one agent, it is that one.
+            chat_agent: The agent behind `/chat`. If there is only one agent, that is the default.
             on_pending: Whether a message to a paused session closes its pending calls, or is a 409.
             on_busy: Whether a message to `/chat` during a run is a 409, waits for the turn's end, or steers the run.
             allow_state: Let callers set `state` in `/start`.
@@ -698,7 +720,7 @@ class Helix:
 
     @asynccontextmanager
     async def _open_for_app(self, app: object) -> AsyncIterator[None]:
-        """The lifespan of `asgi()` when it is served alone. A host does not pass its own on to a mount."""
+        """The lifespan of `asgi()`. It runs only if that app is served alone, since a mounted app gets no lifespan."""
         async with self if self._open is None else nullcontext():
             yield
 
@@ -712,7 +734,10 @@ class Helix:
         return build_inspector(lambda: self._service, self._catalog, authorize=authorize)
 
     def blocking(self) -> "BlockingHelix":
-        """The same verbs for sync code such as Django and Flask, for a `with` block or the life of the process."""
+        """The same verbs for sync code, such as Django and Flask.
+
+        Use the result in a `with` block, or keep it for the life of the process.
+        """
         from helix_dbos.blocking import BlockingHelix
 
         return BlockingHelix(self)

@@ -7,7 +7,17 @@ from typing import TypeAlias
 
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.limits import check_count
-from helix_dbos.messages import FILES_LEFT_OUT, HIDDEN, INTERRUPTED, OUTPUT, File, Message, Text, part_to_json
+from helix_dbos.messages import (
+    FILES_LEFT_OUT,
+    FINISH_REASON,
+    HIDDEN,
+    INTERRUPTED,
+    OUTPUT,
+    File,
+    Message,
+    Text,
+    part_to_json,
+)
 from helix_dbos.values.json import dumps
 
 History: TypeAlias = Callable[[Sequence[Message]], Sequence[Message] | Awaitable[Sequence[Message]]]
@@ -16,8 +26,8 @@ BYTES_PER_TOKEN = 3  # Cautious: English prose is nearer four.
 TOKENS_PER_FILE = 1500
 SUMMARY_ID = "summary"
 """The id of the message that a compacted history begins with."""
-_FEWEST_TO_JUMP = 12
-"""Of fewer messages than this, none can be spared for the cache's sake."""
+_MIN_MESSAGES_TO_JUMP = 12
+"""If fewer messages than this fit, all of them are sent. None is dropped just to keep the cut in one place."""
 
 
 def history_problem(messages: Sequence[Message]) -> str | None:
@@ -48,10 +58,10 @@ def history_problem(messages: Sequence[Message]) -> str | None:
 
 
 def suspect_files(messages: Sequence[Message]) -> list[str]:
-    """The ids of the messages whose files a refused request should be tried without.
+    """The ids of the messages whose files may have made a provider refuse the request.
 
-    First come files that no reply has followed: a tool's newest, and a user's that they wrote again after.
-    Then come all the others that tools returned.
+    The first suspects are files that no reply has followed: those of the newest tool results, and those of a user
+    who then wrote again. If there are none, every file that a tool returned is a suspect.
     """
     unread: list[str] = []
     replied = overtaken = False
@@ -85,10 +95,11 @@ def _left_out(file: File) -> Text:
 def trim_history(*, max_messages: int | None = None, max_tokens: int | None = None) -> History:
     """Return a `history=` function that sends the model only the newest messages.
 
-    A call is never parted from its result. The newest exchange is always sent, even if it passes a limit.
-    So is the task of the oldest kept message: what the user asked for, and what they added before the agent
-    had finished, and a compaction's summary. Tokens are estimated from size.
-    The cut moves in jumps, so that a provider's cache lasts.
+    A call is never parted from its result. Some messages are sent even if they pass a limit: the newest exchange,
+    a compaction's summary, and the task that the oldest kept message belongs to. A task is what the user asked
+    for, with whatever they added before the agent had finished.
+
+    Tokens are estimated from size. The cut moves in jumps, so that a provider's prompt cache stays useful.
     """
     if max_messages is None and max_tokens is None:
         raise InvalidInputError("trim_history needs max_messages, max_tokens or both.")
@@ -100,7 +111,10 @@ def trim_history(*, max_messages: int | None = None, max_tokens: int | None = No
 
 @dataclass(frozen=True)
 class Trimmer:
-    """Unlike a function of the app's, it has no use for the bytes of the files that it drops."""
+    """What `trim_history` returns. It is a class so that the runtime can tell it from a function of the app's.
+
+    It never reads a file's bytes, so they need not be loaded for the messages that it drops.
+    """
 
     max_messages: int | None
     max_tokens: int | None
@@ -137,7 +151,7 @@ class _Trim:
             if not self._fits(self._reminders(earlier, recalled), len(messages) - earlier, tokens):
                 break
             cut = earlier
-        if cut and len(messages) - cut >= _FEWEST_TO_JUMP:
+        if cut and len(messages) - cut >= _MIN_MESSAGES_TO_JUMP:
             # The roundest place in the older half of what fits stays the same while many messages arrive.
             place = max(range(cut, (cut + len(messages)) // 2), key=_roundness)
             cut = next((index for index in cuts if place <= index < newest), newest)
@@ -152,10 +166,10 @@ class _Trim:
         return count <= (self._max_messages or count) and tokens <= (self._max_tokens or tokens)
 
     def _reminders(self, cut: int, recalled: Sequence[int]) -> list[int]:
-        """What is kept from before a cut.
+        """The indexes of the messages that are kept from before a cut.
 
-        Of the cut's task that is the last message, and as many others as the limits hold: the first, and then
-        the newest.
+        They are the `recalled` ones, and the last message of the task that the cut falls in. The task's other
+        messages are added as far as the limits allow: its first, and then the rest from the newest back.
         """
         task = self._tasks[cut]
         others: list[int] = []
@@ -178,7 +192,7 @@ class _Trim:
 
 
 def _roundness(number: int) -> int:
-    """The largest power of two that divides it."""
+    """The largest power of two that divides a number."""
     return number & -number
 
 
@@ -199,7 +213,7 @@ def tasks_of(messages: Sequence[Message]) -> list[tuple[int, ...]]:
         if _is_from_user(message):
             task, finished = (index,) if finished else (*task, index), False
         elif message.role == "assistant":
-            was_cut = message.metadata.get(INTERRUPTED) or message.metadata.get("finishReason") == "length"
+            was_cut = message.metadata.get(INTERRUPTED) or message.metadata.get(FINISH_REASON) == "length"
             finished = not (message.calls or was_cut)
         elif message.metadata.get(OUTPUT):
             finished = True

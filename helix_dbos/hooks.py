@@ -55,7 +55,7 @@ class AgentPause(RunContext):
 
 @dataclass(kw_only=True, eq=False)
 class BeforeModel(RunContext):
-    """The model is about to be sent these."""
+    """The model is about to be sent these instructions and messages."""
 
     instructions: str
     messages: Sequence[Message]
@@ -109,11 +109,12 @@ class MessageStored(RunContext):
 
 @dataclass(frozen=True, kw_only=True)
 class Hooks:
-    """Functions, sync or async, called as a run goes. Their return values are ignored.
+    """Sync or async functions that are called as a run goes. Their return values are ignored.
 
-    A `before_tool` or `before_sub_agent` that raises fails that call. An `on_agent_fail` or
-    `on_agent_pause` that raises is logged. Any other fails the run. After a crash a hook may fire again.
-    Changes to `state` are kept from `on_agent_start` and `on_agent_complete` only.
+    If `before_tool` or `before_sub_agent` raises, that call fails. If `on_agent_fail` or `on_agent_pause` raises,
+    the error is logged. If any other hook raises, the run fails.
+
+    Only `on_agent_start` and `on_agent_complete` can change `state`. After a crash, a hook may fire again.
     """
 
     on_agent_start: _Hook[RunContext] = None

@@ -45,10 +45,11 @@ def _check_optional_counts(limits: object, *names: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Model requests, their tokens, and their `cost` in dollars, which is `None` if any token's price is unknown.
+    """A count of model requests, with their tokens and their `cost` in dollars.
 
-    `input_tokens` include those read from a provider's cache (`cached_tokens`) and those written to it.
-    `output_tokens` include `reasoning_tokens`. Only the first four fields count for `==`.
+    `cost` is `None` if the price of any of the tokens is unknown. `input_tokens` includes `cached_tokens`, which
+    were read from a provider's cache, and `cache_write_tokens`. `output_tokens` includes `reasoning_tokens`.
+    `==` compares only the first four fields.
     """
 
     requests: int = 0
@@ -129,7 +130,10 @@ class StoreLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class UsageLimits:
-    """The most that one run may use, its children included. `per="turn"` counts on across a turn's pauses."""
+    """The most that one run may use, its children included.
+
+    A pause ends a run. With `per="turn"`, the limits apply to all the runs of a turn together.
+    """
 
     max_requests: int | None = None
     max_input_tokens: int | None = None
@@ -150,10 +154,13 @@ class UsageLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class QueueLimits:
-    """An agent's limits across all replicas: runs at once, and starts in any `period` seconds.
+    """Limits on an agent's runs, across all replicas.
 
-    `per_tenant` is how many runs one tenant may have at once or, among sessions with no tenant, one user.
-    Sessions with neither count as one user's.
+    Args:
+        concurrency: How many runs may be in progress at once.
+        max_starts: How many runs may start in any `period` seconds.
+        per_tenant: How many runs one tenant may have at once. Sessions with no tenant are limited by user, and
+            those with no user either count as one user's.
     """
 
     concurrency: int | None = None

@@ -17,16 +17,18 @@ MAX_TIMERS = 100
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WaitingMessage:
-    """A message that is not in the history yet. `at` is a timer's time. A stop has `held` it, if that is set."""
+    """A message in a session's mailbox, which has not joined the history yet."""
 
     session_id: str
     message: Message
     mode: MailMode
     sent_at: datetime
     at: datetime | None = None
+    """For a timer: when it is due."""
     key: str | None = None
     unless_message: bool = False
     held: bool = False
+    """Whether `interrupt` or `abort` has held it back, so that it starts no run by itself."""
 
     @property
     def message_id(self) -> str:
@@ -49,7 +51,7 @@ class SentSource(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sent(Generic[State, Output]):
-    """A message that is durable. Dropping this handle does not withdraw it."""
+    """A message that `send` has stored. Dropping this handle does not withdraw it."""
 
     session_id: str
     message_id: str

@@ -52,18 +52,18 @@ REVISIONS = "helixRevisions"
 REWRITTEN = "helixRewritten"
 """Metadata: a guard changed this reply, or this tool message's output."""
 ASKED_WITH = "helixAskedWith"
-"""Metadata: digests of the `instructions` and `tools` that this reply and the later ones were asked for with."""
+"""Metadata: digests of the request's `instructions` and `tools`. A reply without it had the same as the one before."""
 GUARDED_REQUEST = "helixGuardedRequest"
 """Metadata: a digest of what request guards changed in the request for this reply."""
 SIGNAL = "helixSignal"
-"""Metadata: this tool message has the payload of a signal that came before its call. A digest of the signal's key."""
+"""Metadata: this tool message's result is a signal that arrived before its call. The value is a digest of the key."""
 INTERRUPTED = "helixInterrupted"
 """Metadata: this assistant message is the text that had arrived when the run was interrupted."""
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """Plain text. In every part, `provider` holds what the provider needs to have sent back."""
+    """Plain text. In any part that has it, `provider` holds data that the provider needs to be sent back."""
 
     text: str
     provider: JsonObject | None = None
@@ -108,15 +108,15 @@ class StoredFile(File):
     size: int
 
     def __post_init__(self) -> None:
-        pass
+        pass  # `File` would demand `data` or `url`, and this has neither.
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run a tool.
 
-    A model may give `arguments` as JSON text. Once stored they are an object; if the model's were
-    not one, they are empty and `problem` says why, and the call never runs.
+    A model may give `arguments` as JSON text, but a stored call always has an object. If the model's arguments were
+    no object, `arguments` is empty, `problem` says why, and the call never runs.
     """
 
     tool_call_id: str
@@ -162,7 +162,7 @@ def new_message_id() -> str:
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class Message:
-    """One turn of speech. A `tool` message answers exactly one call."""
+    """One message of a history. A `tool` message answers exactly one call."""
 
     role: Role
     parts: tuple[Part, ...]
@@ -193,14 +193,14 @@ class Message:
 
     @property
     def tool_result(self) -> ToolResult:
-        """A tool message's first part. Any others are the files that the tool returned, and a note of an edit."""
+        """A tool message's result, which is its first part. Later parts are the tool's files, or a note of an edit."""
         if self.role != "tool" or not isinstance(self.parts[0], ToolResult):
             raise InvalidInputError(f"A {self.role} message has no tool result.")
         return self.parts[0]
 
 
 def is_from_client(row: Message) -> bool:
-    """Whether a tool message says what a client answered, which has no secret of the server's to scrub."""
+    """Whether a tool message holds a client's own answer. That has no secrets of the server's to scrub."""
     return CLIENT_TOOL in row.metadata and not row.metadata.keys() & {SYNTHETIC, "errorDetail"}
 
 
@@ -223,6 +223,7 @@ def user_parts(content: UserInput) -> tuple[Part, ...]:
 
 
 def clean_file(file: File) -> File:
+    """A copy of a file whose texts are valid Unicode."""
     return File(
         media_type=clean_text(file.media_type),
         data=file.data,

@@ -4,11 +4,12 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
-_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60)
+_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60)
 
 
 def _provider() -> Any:
     # An app that has set a provider has imported these modules.
+    """The app's meter provider, or `None` if it has not set up the SDK."""
     if (sdk := sys.modules.get("opentelemetry.sdk.metrics")) is None:
         return None
     provider = sys.modules["opentelemetry.metrics"].get_meter_provider()
@@ -16,27 +17,32 @@ def _provider() -> Any:
 
 
 def collecting() -> bool:
+    """Whether anything receives the metrics."""
     return _provider() is not None
 
 
 @dataclass
 class Metric:
+    """One metric. Its instrument is created at first use, and again if the app changes its provider."""
+
     name: str
     kind: Literal["counter", "up_down_counter", "gauge", "histogram"]
     unit: str
     description: str
-    _made_for: Any = None
+    _bound_provider: Any = None
     _record: Any = None
 
     def record(self, value: float, attributes: dict[str, str]) -> None:
         if (provider := _provider()) is None:
             return
-        if provider is not self._made_for:
+        if provider is not self._bound_provider:
             create = getattr(provider.get_meter("helix_dbos"), f"create_{self.kind}")
-            buckets = {"explicit_bucket_boundaries_advisory": _SECONDS} if self.kind == "histogram" else {}
+            buckets = (
+                {"explicit_bucket_boundaries_advisory": _BUCKET_SECONDS} if self.kind == "histogram" else {}
+            )
             instrument = create(self.name, unit=self.unit, description=self.description, **buckets)
             self._record = getattr(instrument, {"gauge": "set", "histogram": "record"}.get(self.kind, "add"))
-            self._made_for = provider
+            self._bound_provider = provider
         self._record(value, attributes)
 
 

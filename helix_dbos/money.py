@@ -18,7 +18,7 @@ SpendKey: TypeAlias = Literal["tenant_id", "user_id", "agent", "model", "day", "
 
 @dataclass(frozen=True, init=False)
 class Price:
-    """What a model costs, in dollars a million tokens. Cache reads and writes cost as input unless they are given."""
+    """What a model costs, in dollars per million tokens. `cache_read` and `cache_write` default to `input`."""
 
     input: Decimal
     output: Decimal
@@ -40,7 +40,10 @@ class Price:
 
 @dataclass(frozen=True, init=False)
 class Budget:
-    """The most that all the requests made under one name may cost in a calendar day or month (UTC), or in total."""
+    """A limit on spending, in dollars. All requests under a budget of the same name count towards it.
+
+    `period` is a calendar `"day"` or `"month"` in UTC, or `"total"` for a limit that never resets.
+    """
 
     name: str
     usd: Decimal
@@ -60,7 +63,9 @@ BudgetChoice: TypeAlias = Budgets | Callable[[RunContext], Budgets | Awaitable[B
 
 def checked_budgets(given: object, what: str) -> list[Budget]:
     """A budget, a list of them or `None`, as a list."""
-    budgets: list[Any] = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if given is None:
+        return []
+    budgets: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for budget in budgets:
         if not isinstance(budget, Budget):
             raise InvalidInputError(
@@ -71,7 +76,10 @@ def checked_budgets(given: object, what: str) -> list[Budget]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Spend:
-    """One group of the ledger. A key that was not grouped by is `None`, and so is an id that was erased."""
+    """One row of `Helix.spend`: what a group of requests used and cost.
+
+    A key that is not in `group_by` is `None`. So is an id that has been erased.
+    """
 
     usage: Usage
     known_cost: Decimal

@@ -11,16 +11,19 @@ Item = TypeVar("Item")
 _PagedVerb = TypeVar("_PagedVerb", bound=Callable[..., Awaitable["Page[Any]"]])
 
 
-class _Turnable:
-    """The way to a later page is no field, so it is left out when a page is compared, copied or serialised."""
+class _HasReader:
+    """Holds the function that reads the page at a cursor.
 
-    __slots__ = ("_at",)
-    _at: Callable[[str], Any]
+    It is not a dataclass field, so it is left out when a page is compared, copied or serialised.
+    """
+
+    __slots__ = ("_read_page",)
+    _read_page: Callable[[str], Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Page(_Turnable, Generic[Item]):
-    """Some items of a list. Pass `next_cursor` as `cursor=` for more; it is `None` on the last page."""
+class Page(_HasReader, Generic[Item]):
+    """One page of a list. Pass `next_cursor` as `cursor=` to get the next page; it is `None` on the last one."""
 
     items: list[Item]
     next_cursor: str | None = None
@@ -29,11 +32,14 @@ class Page(_Turnable, Generic[Item]):
         return iter(self.items)
 
     def all(self) -> "Walk[Item]":
-        """This page's items and then the later pages', for `async for`. After a blocking verb, use `for`."""
+        """Iterate over the items of this page and of every later one.
+
+        Use `async for`, or a plain `for` if the page came from `helix.blocking()`.
+        """
         return Walk(self)
 
-    def _leading_on(self, page_at: Callable[[str], Any]) -> Self:
-        object.__setattr__(self, "_at", page_at)
+    def _with_reader(self, read_page: Callable[[str], Any]) -> Self:
+        object.__setattr__(self, "_read_page", read_page)
         return self
 
 
@@ -63,19 +69,19 @@ class Walk(Generic[Item]):
             yield from (page := later)
 
     def _page_at(self, cursor: str) -> Any:
-        if not hasattr(self.first, "_at"):
+        if not hasattr(self.first, "_read_page"):
             raise InvalidInputError(
                 "This page is a copy, which cannot read on. Pass its next_cursor as cursor=."
             )
-        return self.first._at(cursor)
+        return self.first._read_page(cursor)
 
 
 def paged(verb: _PagedVerb) -> _PagedVerb:
-    """Let the pages that an async verb returns lead on to the later ones."""
+    """Decorate an async verb that returns a `Page`, so that the page's `all()` can read the later ones."""
 
     @functools.wraps(verb)
-    async def leading_on(*args: Any, **kwargs: Any) -> Page[Any]:
+    async def with_reader(*args: Any, **kwargs: Any) -> Page[Any]:
         page = await verb(*args, **kwargs)
-        return page._leading_on(lambda cursor: verb(*args, **kwargs | {"cursor": cursor}))
+        return page._with_reader(lambda cursor: verb(*args, **kwargs | {"cursor": cursor}))
 
-    return cast(_PagedVerb, leading_on)
+    return cast(_PagedVerb, with_reader)

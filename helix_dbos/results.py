@@ -28,7 +28,10 @@ MAX_PAGE = 1000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PendingCall:
-    """A call that waits for an approval, a client's result or a signal. Answer the first two on `session_id`."""
+    """A call that waits for an approval, a client's result or a signal.
+
+    To approve it, deny it or give its result, pass its `session_id` and `tool_call_id` to the verb.
+    """
 
     session_id: str
     tool_call_id: str
@@ -43,7 +46,7 @@ class PendingCall:
     """The arguments that `approve` may change. `edit_schema` is the JSON Schema of such a change."""
     edit_schema: JsonObject | None = field(default=None, repr=False)
     edit_error: str | None = None
-    """Set if the call is pending again, because its tool would not take an edit that had been accepted."""
+    """Why the tool refused an approver's edit, if that is why the call is pending again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +78,7 @@ def finish_reason_of(reply: Message | None) -> FinishReason:
 
 @dataclass(frozen=True, slots=True)
 class AnswerResult:
-    """What became of an answer. `run_id` is set when it was the last one due, and woke the session."""
+    """What became of an answer. If it was the last one that the session waited for, `run_id` is the run it began."""
 
     status: AnswerStatus
     run_id: str | None = None
@@ -123,7 +126,7 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunInfo:
-    """One run of a session. `takeovers` counts the times that another process had to pick it up."""
+    """One run of a session. `entry` is what began it, and `takeovers` is how often another process took it over."""
 
     session_id: str
     run_id: str
@@ -141,7 +144,7 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checkpoint:
-    """A point in a session from which it can be forked. `changes` is what it did to the state, in RFC 6902."""
+    """A point from which a session can be forked. `changes` is its change to the state, as RFC 6902 operations."""
 
     id: str
     session_id: str
@@ -156,7 +159,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Schedule:
-    """A cron schedule, and where its ticks stand. Times are in UTC."""
+    """A cron schedule, with its next and its last tick. Times are in UTC."""
 
     name: str
     agent: str
@@ -171,12 +174,15 @@ class Schedule:
     """The latest tick that was not skipped."""
     last_session_id: str | None
     last_error: HelixError | None
-    """Why that tick could not start its turn, if it could not. How a turn ended is in its session."""
+    """Why the last tick could not start its turn, if it could not. For how a turn ended, read its session."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OwedResult:
-    """A result that `on_result` has not taken yet. A `parked` one is tried no more until `redeliver`."""
+    """A run's result that has not been delivered to `on_result` yet.
+
+    A `parked` one has failed for too long, and is not tried again until you call `redeliver`.
+    """
 
     session_id: str
     run_id: str

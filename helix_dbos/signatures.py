@@ -131,7 +131,7 @@ def _hint(
 
 
 def _is_written_as_context(written: Any, names: Mapping[str, Any]) -> bool:
-    """Tell without resolving it: its type, or its state's, may be imported for type checkers only."""
+    """Whether a hint names the context. It is not resolved, as its types may be imported for type checkers only."""
     if isinstance(written, str):
         head = written.strip("'\"").partition("[")[0].partition("|")[0].strip()
         if head.rpartition(".")[2] in ("ToolContext", "RunContext"):
@@ -146,7 +146,7 @@ def _resolved(hint: Any, global_names: dict[str, Any], local_names: Mapping[str,
 
 
 def _without_type_statement(hint: Any) -> Any:
-    """pydantic ignores a default or an alias that a `type` statement holds, so take out what it names."""
+    """Unwrap a `type` statement's alias, because pydantic ignores a default or a field alias inside one."""
     value = getattr(hint, "__value__", None) if typing.get_origin(hint) is None else None
     if _is_context(value):
         return value
@@ -171,7 +171,10 @@ def _is_context(hint: Any) -> bool:
 
 
 def _field(hint: Any, default: Any, note: str | None) -> Any:
-    """A field for `create_model`. The docstring describes it, or else its `Field`, or else its annotation."""
+    """A field for `create_model`.
+
+    Its description comes from the docstring, or else from its `Field`, or else from text in its `Annotated`.
+    """
     remarks = [
         remark.documentation if isinstance(remark, Doc) else remark
         for member in _members(hint)
@@ -208,6 +211,7 @@ def _model(name: str, fields: Mapping[str, Any]) -> Any:
 
 
 def _unfillable(name: str, fields: Mapping[str, Any]) -> str:
+    """Name the first parameter whose type has no JSON form, for an error's message."""
     for parameter, field in fields.items():
         try:
             _model(name, {parameter: field})

@@ -32,13 +32,13 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def check_name(name: object, what: str) -> None:
-    """Refuse a name that some provider would."""
+    """Refuse a name that not every provider accepts."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidInputError(f"{what} must be 1 to 64 letters, digits, '_' or '-', not {name!r}.")
 
 
 def _is_true_by_mistake(option: object) -> bool:
-    """Whether it is a predicate, or text that says no. Python takes both for true."""
+    """Whether a flag was given as a function, or as text such as "no". Python would take either for true."""
     return callable(option) or (isinstance(option, str) and option.lower() in ("no", "false", "off", "0"))
 
 
@@ -226,11 +226,11 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     Args:
         name: Replaces the function's name.
         description: Replaces its docstring.
-        requires_approval: Pause for a person's decision first; a bool, or a predicate of the call.
+        requires_approval: Whether a person must approve each call first. A bool, or a function of the `CallContext`.
         approval_timeout: Seconds after which an unanswered approval fails the call.
         editable: The arguments that `approve(arguments=...)` may change.
-        timeout: Seconds that the body may take.
-        idempotent: The body may safely run again if a crash leaves its outcome unknown.
+        timeout: Seconds that the function may take.
+        idempotent: The function may safely run again if a crash leaves its outcome unknown.
         transactional: Give it `ctx.db`, whose writes commit with its result, exactly once.
         sequential: Run it alone, after the calls before it in the reply.
         finishes: Its result is the run's output, and ends the run.

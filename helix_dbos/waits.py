@@ -9,9 +9,9 @@ from helix_dbos.values.json import check_id
 
 @dataclass(frozen=True, slots=True)
 class WaitFor:
-    """Return it from a tool, and the call's result is the payload of `signal(key)`. The run pauses until then.
+    """Return this from a tool to pause the run until `helix.signal(key, payload)` is called.
 
-    After `timeout`, in seconds or as a `timedelta`, the call fails instead.
+    The payload becomes the call's result. If `timeout` (seconds or a `timedelta`) passes first, the call fails.
     """
 
     key: str
