@@ -8,8 +8,8 @@ from helix_dbos.client.transport import Transport, back_off, present
 from helix_dbos.errors import HelixError, SetupError, StreamDropError, StreamTruncatedError
 from helix_dbos.wire.frames import RUN_ENDED, CaughtUp, ChunkFrame, End, Fail, Frame, Truncated
 
-_SETTLED_SECONDS = 5
-"""A connection that was live for this long had worked, however quiet its run."""
+_HEALTHY_SECONDS = 5
+"""A connection that stays live this long resets the count of failures, even if it brings no chunk."""
 
 
 async def follow(
@@ -30,7 +30,8 @@ async def follow(
                     run_id = run_id or followed  # By the next connection, another run may be the current one.
                     match frame:
                         case ChunkFrame(_, {"type": str(kind), "runId": str(ended)}) if kind == RUN_ENDED:
-                            # The next connection begins with that end again. A stop gives a paused run a second.
+                            # A new connection repeats the last ending, so skip that. The status is compared
+                            # too, because a paused run ends a second time if it is stopped.
                             if (ending := (ended, frame.chunk.get("status"))) != last_ended:
                                 run_id, last_ended = ended, ending
                                 cursor, failures = frame.sequence, 0
@@ -57,7 +58,7 @@ async def follow(
                             return
             raise StreamDropError("The stream ended before its run did. Attach again from your cursor.")
         except HelixError as error:
-            if live_since is not None and time.monotonic() - live_since > _SETTLED_SECONDS:
+            if live_since is not None and time.monotonic() - live_since > _HEALTHY_SECONDS:
                 failures = 0
             if not error.retryable or failures >= transport.max_retries:
                 raise
@@ -66,7 +67,7 @@ async def follow(
 
 
 def _gap(frame: ChunkFrame, cursor: int | None) -> Truncated | None:
-    """A rewind's `minSequence` says that chunks were removed, which matters to a reader who had not seen them."""
+    """`Truncated`, if this is a rewind whose `minSequence` says that chunks the reader never saw were removed."""
     floor = frame.chunk.get("minSequence") if frame.chunk["type"] == "rewound" else None
     if not isinstance(floor, int) or cursor is None or cursor >= floor:
         return None

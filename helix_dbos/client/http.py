@@ -49,15 +49,15 @@ from helix_dbos.wire.headers import IDEMPOTENCY_KEY, to_header
 class HelixClient:
     """Starts, follows, answers and stops runs over HTTP. Use it as an async context manager, or `aclose` it.
 
-    Entries, answers and withdrawals are sent once; sends, reads, streams and stops are tried again.
-    State and output are JSON.
+    `start`, `resume`, `retry`, `withdraw` and answers to calls are sent only once. `send`, reads, streams and
+    stops are tried again after a failure. A result's state and output are plain JSON.
 
     Args:
         url: Where `helix.asgi()` is mounted.
         headers: Sent with every request, such as `Authorization`.
         auth: An `httpx.Auth`, or a name and password.
         timeout: Seconds of silence after which a connection counts as lost. Keep it above the server's heartbeat.
-        max_retries: How many failures in a row a send, a read, a stream or a stop outlasts.
+        max_retries: How many times in a row a send, a read, a stream or a stop is tried again.
         http_client: An `httpx.AsyncClient` to send through. It is left open.
     """
 
@@ -107,15 +107,15 @@ class HelixClient:
         if session_id is None and idempotency_key is None:
             session_id = str(uuid.uuid4())  # Chosen here, so that a lost reply leaves a session to ask about.
         body = present(
-            agentType=_name(agent),
-            message=_input(message),
-            sessionId=None if session_id is None else _checked(session_id),
+            agentType=_agent_name(agent),
+            message=_message_json(message),
+            sessionId=None if session_id is None else check_session_id(session_id),
             state=None if state is None else to_json_object(state, "state"),
             metadata=None if metadata is None else to_json_object(metadata, "metadata"),
         )
         try:
             return await self._enter("/start", body, idempotency_key)
-        except RunStartRejectedError:  # The server's word that the session exists and nothing was written.
+        except RunStartRejectedError:  # The session exists already, and nothing was written.
             if not may_exist:
                 raise
         return await self._enter("/resume", body, idempotency_key)
@@ -144,19 +144,19 @@ class HelixClient:
     async def resume(
         self, session_id: str, message: UserInput | None = None, *, idempotency_key: str | None = None
     ) -> Run:
-        """Go on with a session: from where it stopped, or with a message as its next turn."""
-        said = None if message is None else _input(message)
+        """Continue a session from where it stopped. With a `message`, begin its next turn instead."""
+        said = None if message is None else _message_json(message)
         return await self._enter(
-            "/resume", present(sessionId=_checked(session_id), message=said), idempotency_key
+            "/resume", present(sessionId=check_session_id(session_id), message=said), idempotency_key
         )
 
     async def retry(self, session_id: str, *, idempotency_key: str | None = None) -> Run:
         """Rewind a failed turn to its last good checkpoint, and go on from there."""
-        return await self._enter("/retry", {"sessionId": _checked(session_id)}, idempotency_key)
+        return await self._enter("/retry", {"sessionId": check_session_id(session_id)}, idempotency_key)
 
     async def _enter(self, path: str, body: JsonObject, key: str | None) -> Run:
         headers = {} if key is None else {IDEMPOTENCY_KEY: to_header(check_id(key, "The idempotency key"))}
-        started = await self._transport.once(path, body, StartedBody.model_validate, headers)
+        started = await self._transport.post_once(path, body, StartedBody.model_validate, headers)
         return Run(started.session_id, started.run_id, self)
 
     async def send(
@@ -172,7 +172,7 @@ class HelixClient:
         metadata: Mapping[str, object] | None = None,
         idempotency_key: str | None = None,
     ) -> Sent:
-        """Give a session a message whatever it is doing, creating it if it is new. Returns once that is durable.
+        """Send a message to a session, whether it is new, idle or busy. Returns once the message is stored.
 
         Its author is the authenticated user. `metadata` is used only if this creates the session.
         """
@@ -186,9 +186,9 @@ class HelixClient:
             idempotency_key=idempotency_key,
         )
         body = present(
-            sessionId=_checked(session_id),
-            agentType=_name(agent),
-            message=_input(message),
+            sessionId=check_session_id(session_id),
+            agentType=_agent_name(agent),
+            message=_message_json(message),
             mode=mail.mode,
             at=at.isoformat() if isinstance(at, datetime) else None,
             afterSeconds=max(at.total_seconds(), 0) if isinstance(at, timedelta) else None,
@@ -196,8 +196,8 @@ class HelixClient:
             unlessMessage=mail.unless_message,
             metadata=mail.metadata,
         )
-        once = mail.idempotency_key or str(uuid.uuid4())
-        sent = await self._transport.under_key("/send", body, SentBody.model_validate, once)
+        request_key = mail.idempotency_key or str(uuid.uuid4())
+        sent = await self._transport.post_with_key("/send", body, SentBody.model_validate, request_key)
         return Sent(sent.session_id, sent.message_id, self._result_of_message)
 
     async def _result_of_message(self, session_id: str, message_id: str, timeout: float | None) -> RunResult:
@@ -207,9 +207,8 @@ class HelixClient:
         try:
             async with clock:
                 while run_id is None:
-                    run_id = (
-                        await self._transport.repeating("/sent", SentBody.model_validate, query=query)
-                    ).run_id
+                    sent = await self._transport.retrying("/sent", SentBody.model_validate, query=query)
+                    run_id = sent.run_id
                     if timeout == 0:
                         break
                 if run_id is not None:
@@ -228,8 +227,8 @@ class HelixClient:
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[WaitingMessage]:
         """A page of the messages and timers that wait to join the history, in the order sent."""
-        query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
-        return await self._transport.repeating(
+        query = present(sessionId=check_session_id(session_id), cursor=cursor, limit=limit)
+        return await self._transport.retrying(
             "/mailbox", lambda body: MailboxBody.model_validate(body).read(session_id), query=query
         )
 
@@ -238,9 +237,9 @@ class HelixClient:
     ) -> bool:
         """Take a message out of the mailbox, by its id or its key. Returns whether it was still waiting."""
         message_id, key = check_withdrawal(message_id, key)
-        body = present(sessionId=_checked(session_id), messageId=message_id, key=key)
+        body = present(sessionId=check_session_id(session_id), messageId=message_id, key=key)
         # A repeat would say that nothing was waiting, or take a later message with the same key.
-        return (await self._transport.once("/withdraw", body, WithdrawalBody.model_validate)).withdrawn
+        return (await self._transport.post_once("/withdraw", body, WithdrawalBody.model_validate)).withdrawn
 
     async def submit_tool_result(
         self, session_id: str, tool_call_id: str, *, result: object = UNSET, error: str | None = None
@@ -261,9 +260,9 @@ class HelixClient:
 
         The server records the authenticated user as its approver, so `by` is refused.
         """
-        _refuse_name(by)
+        _refuse_by(by)
         edit = Answer.decision(True, arguments=arguments).arguments
-        # Beside `approved`, a server of the first release would ignore an edit and run the call. Alone, it refuses it.
+        # An edit is sent without `approved`. Given both, a 0.1 server would ignore the edit and run the call.
         return await self._answer(
             session_id, tool_call_id, {"arguments": edit} if edit else {"approved": True}
         )
@@ -272,14 +271,19 @@ class HelixClient:
         self, session_id: str, tool_call_id: str, *, reason: str | None = None, by: str | None = None
     ) -> AnswerResult:
         """Refuse a pending call. The model is told, with the reason. `by` is as in `approve`."""
-        _refuse_name(by)
+        _refuse_by(by)
         answer = present(approved=False, reason=to_json_value(reason, "reason"))
         return await self._answer(session_id, tool_call_id, answer)
 
     async def _answer(self, session_id: str, tool_call_id: str, answer: JsonObject) -> AnswerResult:
-        call = {"sessionId": _checked(session_id), "toolCallId": check_id(tool_call_id, "The tool call id")}
+        call = {
+            "sessionId": check_session_id(session_id),
+            "toolCallId": check_id(tool_call_id, "The tool call id"),
+        }
         try:
-            told = await self._transport.once("/submit-tool-result", call | answer, AnswerBody.model_validate)
+            told = await self._transport.post_once(
+                "/submit-tool-result", call | answer, AnswerBody.model_validate
+            )
         except StateSizeExceededError as error:
             error.tool_call_id = call["toolCallId"]
             raise
@@ -291,17 +295,17 @@ class HelixClient:
 
     async def interrupt(self, session_id: str) -> None:
         """Stop the session's run and its children, keeping the text so far. It can be resumed."""
-        await self._transport.repeating("/interrupt", dict, body={"sessionId": _checked(session_id)})
+        await self._transport.retrying("/interrupt", dict, body={"sessionId": check_session_id(session_id)})
 
     async def abort(self, session_id: str, reason: str | None = None) -> None:
         """Like `interrupt`, but the run fails with `framework_cancelled`."""
-        body = present(sessionId=_checked(session_id), reason=to_json_value(reason, "reason"))
-        await self._transport.repeating("/abort", dict, body=body)
+        body = present(sessionId=check_session_id(session_id), reason=to_json_value(reason, "reason"))
+        await self._transport.retrying("/abort", dict, body=body)
 
     async def status(self, session_id: str, *, run_id: str | None = None) -> SessionStatus:
         """How a run stands now, by default the current one."""
-        query = present(sessionId=_checked(session_id), runId=run_id, full=True)
-        return await self._transport.repeating(
+        query = present(sessionId=check_session_id(session_id), runId=run_id, full=True)
+        return await self._transport.retrying(
             "/status", lambda body: StatusBody.model_validate(body).read(), query=query
         )
 
@@ -344,7 +348,7 @@ class HelixClient:
     ) -> AsyncIterator[Chunk]:
         """Yield the chunks after `from_sequence`, or from the start of the current run, until that run ends.
 
-        With `follow`, yield a `RunEnded` there, and go on into each later run for as long as the caller reads.
+        With `follow=True` the stream does not end. It yields a `RunEnded`, and goes on with each later run.
         """
         return chunks_of(self.frames(session_id, from_sequence=from_sequence, run_id=run_id, follow=follow))
 
@@ -356,15 +360,15 @@ class HelixClient:
         run_id: str | None = None,
         follow: bool = False,
     ) -> AsyncGenerator[Frame, None]:
-        """Like `stream`, but the wire's own frames, through to the terminal one."""
+        """Like `stream`, but yields the wire's frames, including the one that ends the stream."""
         return following.follow(
-            self._transport, _checked(session_id), from_sequence, run_id, later_runs=follow
+            self._transport, check_session_id(session_id), from_sequence, run_id, later_runs=follow
         )
 
     async def snapshot(self, session_id: str) -> Snapshot:
         """A session's status, history, state and pending calls, from one consistent read."""
-        query = {"sessionId": _checked(session_id), "full": True}
-        return await self._transport.repeating(
+        query = {"sessionId": check_session_id(session_id), "full": True}
+        return await self._transport.retrying(
             "/snapshot", lambda body: SnapshotBody.model_validate(body).read(), query=query
         )
 
@@ -373,37 +377,33 @@ class HelixClient:
         self, session_id: str, *, cursor: str | None = None, limit: int = 100
     ) -> Page[Message]:
         """A page of the history, oldest first."""
-        query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
-        return await self._transport.repeating(
+        query = present(sessionId=check_session_id(session_id), cursor=cursor, limit=limit)
+        return await self._transport.retrying(
             "/messages", lambda body: MessagePageBody.model_validate(body).read(), query=query
         )
 
     @paged
     async def files(self, session_id: str, *, cursor: str | None = None, limit: int = 100) -> Page[FileInfo]:
-        """A page of the files that a session's tools have put, in the order of their last writes."""
-        query = present(sessionId=_checked(session_id), cursor=cursor, limit=limit)
-        return await self._transport.repeating(
+        """A page of the files that a session's tools wrote with `ctx.files.put`, in the order of their last writes."""
+        query = present(sessionId=check_session_id(session_id), cursor=cursor, limit=limit)
+        return await self._transport.retrying(
             "/files", lambda body: FilePageBody.model_validate(body).read(), query=query
         )
 
     async def file(self, session_id: str, name: str) -> File:
-        """A file that a session's tool has put, with its bytes."""
+        """One of the files that `files` lists, with its bytes."""
         name = check_id(name, "A file's name")
         media_type, data = await self._transport.download(
-            "/file", {"sessionId": _checked(session_id), "name": name}
+            "/file", {"sessionId": check_session_id(session_id), "name": name}
         )
         return File(media_type=media_type, data=data, filename=name)
 
 
-def _checked(session_id: str) -> str:
-    return check_session_id(session_id)
-
-
-def _name(agent: Agent[Any, Any] | str) -> str:
+def _agent_name(agent: Agent[Any, Any] | str) -> str:
     return check_id(agent.name if isinstance(agent, Agent) else agent, "The agent's name")
 
 
-def _input(message: UserInput) -> Json:
+def _message_json(message: UserInput) -> Json:
     parts = [part_to_json(part) for part in user_parts(message)]
     return parts[0]["text"] if isinstance(message, str) else parts
 
@@ -414,8 +414,8 @@ def _not_ended(session_id: str, timeout: float | None) -> ResultTimeoutError:
     )
 
 
-def _refuse_name(by: str | None) -> None:
-    """Dropping it would record the decision under another name than the caller meant, and say nothing."""
+def _refuse_by(by: str | None) -> None:
+    """Ignoring `by` would silently record the decision under another name than the caller meant."""
     if by is not None:
         raise InvalidInputError(
             "Over HTTP a decision is the authenticated user's. Leave out by=, and send that user's credentials."

@@ -39,14 +39,14 @@ def remote_agent(
     max_retries: int = 20,
     http_client: "httpx.AsyncClient | None" = None,
 ) -> Tool:
-    """Return a tool that takes a `message` and runs an agent of another service on it, in a session there.
+    """Return a tool that gives a `message` to an agent of another service, which works on it in a session there.
 
     Args:
         name: The tool's name and, unless `agent` is given, the remote agent's.
         url: Where that service mounts `helix.asgi()`.
         headers: Credentials, or a sync or async function of the call that gives them before each request.
-        timeout: Seconds that the child may work at a stretch before it is aborted.
-        max_retries: How many failures in a row a read or a stop outlasts. The default is about a minute.
+        timeout: Seconds that the child may work without a pause before it is aborted.
+        max_retries: How many times in a row a read or a stop is tried again. The default lasts about a minute.
         http_client: An `httpx.AsyncClient` to send through, as for client certificates. It is left open.
     """
     check_name(name, "A tool's name")

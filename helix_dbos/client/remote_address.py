@@ -1,4 +1,4 @@
-"""Where another service is, and checks on its URL and headers, whose errors quote neither."""
+"""Where another service is, and checks on its URL and headers. Those can hold secrets, so no error quotes them."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping

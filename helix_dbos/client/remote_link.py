@@ -1,4 +1,7 @@
-"""A parent's link to a child in another service. The child's id is known in advance, so it can be asked after."""
+"""A parent's link to a child in another service.
+
+The parent chooses the child's id. So after a lost reply or a crash, it can ask whether the child exists.
+"""
 
 import asyncio
 import inspect
@@ -23,14 +26,14 @@ from helix_dbos.signatures import is_async
 from helix_dbos.wire.frames import ChunkFrame, End, Frame
 
 _FIRST_CONTACT_RETRIES = 10
-"""Before there is a child to lose, a service that is away is given up on sooner."""
+"""An unreachable service is given up on sooner at the start, when there is no child's work to lose."""
 _ANSWER_SENDS = 4
 _LATE_START_SECONDS = (0.5, 1, 2)
 _TIMED_OUT = "No answer came in time."
 
 _POOL = httpx.Limits(keepalive_expiry=2)  # An entry must not meet a server that is hanging up.
 _logger = logging.getLogger("helix_dbos")
-_tls = cache(httpx.create_ssl_context)  # Loading the certificates takes longer than a request does.
+_ssl_context = cache(httpx.create_ssl_context)  # Loading the certificates takes longer than a request does.
 
 
 class _FreshHeaders(httpx.Auth):
@@ -62,7 +65,7 @@ class _FreshHeaders(httpx.Auth):
 
 
 class RemoteLink:
-    """See `ChildLink`."""
+    """The `ChildLink` of a remote agent."""
 
     def __init__(self, service: RemoteService, session_id: str, call: CallContext, depth: int) -> None:
         self._service = service
@@ -75,7 +78,7 @@ class RemoteLink:
     def _client(self, max_retries: int | None = None) -> HelixClient:
         service = self._service
         retries = service.max_retries if max_retries is None else min(max_retries, service.max_retries)
-        self._http = self._http or httpx.AsyncClient(verify=_tls(), limits=_POOL)
+        self._http = self._http or httpx.AsyncClient(verify=_ssl_context(), limits=_POOL)
         return HelixClient(
             service.url,
             headers=None if callable(service.headers) else service.headers,
@@ -85,8 +88,8 @@ class RemoteLink:
         )
 
     @contextmanager
-    def _named(self) -> Iterator[None]:
-        """Say whose failure it is. Rebuilt, too: the service must not choose the class that our runtime sees."""
+    def _attributing_errors(self) -> Iterator[None]:
+        """Name the remote agent in any error. The error is rebuilt, so that the service cannot choose its class."""
         who = f"Remote agent '{self._service.agent_name}' at {origin_of(self._service.url, 'The URL')}"
         try:
             yield
@@ -104,12 +107,12 @@ class RemoteLink:
             ) from error
 
     async def start(self, message: str) -> None:
-        with self._named():
+        with self._attributing_errors():
             with suppress(NotFoundError):
                 await self._client(_FIRST_CONTACT_RETRIES).status(self._id)
                 return
             try:
-                # The key makes one run of this and of a dead predecessor's request that is still on its way.
+                # A dead replica's `/start` may still be on its way. The shared key makes the two one run.
                 await self._client().start(
                     self._service.agent_name,
                     message,
@@ -124,9 +127,9 @@ class RemoteLink:
                     raise unknown from unknown.__cause__
 
     async def was_aborted(self) -> bool:
-        """Its status does not show an abort that has yet to take effect, so the abort is sent again."""
+        """A child's status does not show an abort that has yet to take effect, so the abort is sent again."""
         client = self._client()
-        with self._named(), suppress(NotFoundError):
+        with self._attributing_errors(), suppress(NotFoundError):
             await client.abort(self._id, ABANDONED)
             while (status := await client.status(self._id)).status in ("queued", "active"):
                 await asyncio.sleep(0.1)
@@ -136,25 +139,25 @@ class RemoteLink:
         return False
 
     async def retry(self) -> None:
-        with self._named():
+        with self._attributing_errors():
             await self._client().retry(self._id, idempotency_key=self._call.run_id)
 
     async def answer(self, tool_call_id: str, kind: PendingKind, answer: Answer) -> None:
-        """The first answer wins there too, so one that the status shows as missing is safe to send again."""
-        with self._named():
+        """Send an answer until the child no longer waits for it. A repeat is safe, since the first answer wins."""
+        with self._attributing_errors():
             for sends in range(1, _ANSWER_SENDS + 1):
                 waiting = (await self._client().status(self._id)).pending
                 if all(call.tool_call_id != tool_call_id for call in waiting):
                     return
                 try:
-                    await self._send(tool_call_id, kind, answer)
+                    await self._send_answer(tool_call_id, kind, answer)
                     return
                 except HelixError as error:
                     if sends == _ANSWER_SENDS or error.category != "transport":
                         raise
                 await back_off(sends)
 
-    async def _send(self, call_id: str, kind: PendingKind, answer: Answer) -> None:
+    async def _send_answer(self, call_id: str, kind: PendingKind, answer: Answer) -> None:
         client, value = self._client(), _TIMED_OUT if answer.kind == "timeout" else answer.value
         if answer.kind == "approved":
             await client.approve(self._id, call_id, arguments=answer.arguments)
@@ -167,7 +170,7 @@ class RemoteLink:
 
     async def frames(self, after: int) -> AsyncGenerator[Frame, None]:
         rounds, dropped = 0, 0
-        with self._named():
+        with self._attributing_errors():
             while True:
                 paused = False
                 async with aclosing(self._client().frames(self._id, from_sequence=after)) as frames:
@@ -191,15 +194,15 @@ class RemoteLink:
                 rounds += 1
 
     async def result(self) -> RunResult:
-        with self._named():
+        with self._attributing_errors():
             return vetted_result(
                 self._service.agent_name, self._ended or await self._client().result(self._id)
             )
 
     async def stop(self, *, abort: bool) -> None:
-        """A stop can overtake the `/start` that it cut short, so a missing child is asked after again."""
+        """A stop can overtake the `/start` that it cut short, so it is sent again if the child is not found."""
         client = self._client()
-        with self._named():
+        with self._attributing_errors():
             for seconds in (0, *_LATE_START_SECONDS):
                 await asyncio.sleep(seconds)
                 with suppress(NotFoundError):

@@ -26,8 +26,8 @@ from helix_dbos.wire.sse import EventDecoder
 
 Read = TypeVar("Read")
 
-# Streams each hold a connection, so a cap would let them starve the rest. An idle one is dropped before
-# uvicorn's five seconds, since an entry sent just as the server hangs up has an unknown outcome.
+# Each stream holds a connection, so a cap on connections would let streams starve other requests. An idle connection
+# is dropped before uvicorn drops it at five seconds: an entry sent just as the server hangs up has an unknown outcome.
 _POOL = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
 _BUSY = (408, 429)
 
@@ -43,7 +43,7 @@ async def back_off(failures: int) -> None:
 
 
 class Transport:
-    """One server. See `HelixClient` for the options."""
+    """The connections to one server. See `HelixClient` for the options."""
 
     def __init__(
         self,
@@ -67,35 +67,38 @@ class Transport:
         if not self._borrowed:
             await self._http.aclose()
 
-    async def once(
+    async def post_once(
         self,
         path: str,
         body: JsonObject,
         read: Callable[[JsonObject], Read],
         headers: Mapping[str, str] | None = None,
     ) -> Read:
-        """Post something that may begin a run. Unless the server says what became of it, that is unknown."""
+        """Post a request that is not safe to repeat.
+
+        Raises `RemoteEntryOutcomeUnknownError` unless the server's answer says whether the request took effect.
+        """
         session_id, request = body.get("sessionId"), self._request(path, body=body, headers=headers)
         try:
             response = await self._send(request)
             if response.is_success:
                 return _decoded(response, read)
         except HelixError as error:
-            raise _unknown(error, session_id) from error
-        typed = _typed(response)
+            raise _outcome_unknown(error, session_id) from error
+        typed = _error_in(response)
         if response.status_code < 500 or (typed is not None and typed.retryable):
-            raise typed or _foreign(response)
-        cause = typed or _foreign(response)
-        raise _unknown(cause, _session_of(response) or session_id) from cause
+            raise typed or _unexpected_response(response)
+        cause = typed or _unexpected_response(response)
+        raise _outcome_unknown(cause, _session_of(response) or session_id) from cause
 
-    async def under_key(
+    async def post_with_key(
         self, path: str, body: JsonObject, read: Callable[[JsonObject], Read], key: str
     ) -> Read:
-        """Post something that its idempotency key makes safe to repeat, until the server says what became of it."""
+        """Post a request that its idempotency key makes safe to repeat, and repeat it until its outcome is known."""
         failures, in_doubt = 0, False
         while True:
             try:
-                return await self.once(path, body, read, {IDEMPOTENCY_KEY: to_header(key)})
+                return await self.post_once(path, body, read, {IDEMPOTENCY_KEY: to_header(key)})
             except HelixError as error:
                 unknown = isinstance(error, RemoteEntryOutcomeUnknownError)
                 in_doubt |= unknown
@@ -111,7 +114,7 @@ class Transport:
             await back_off(failures)
             failures += 1
 
-    async def repeating(
+    async def retrying(
         self,
         path: str,
         read: Callable[[JsonObject], Read],
@@ -119,14 +122,14 @@ class Transport:
         query: JsonObject | None = None,
         body: JsonObject | None = None,
     ) -> Read:
-        """Make a read or a stop, again and again while it fails in a way that can pass."""
+        """Send a read or a stop, and repeat it while it fails with a retryable error."""
         return _decoded(await self._until_answered(path, query, body), read)
 
     async def download(self, path: str, query: JsonObject) -> tuple[str, bytes]:
         """A file's media type and bytes. It is repeated like any read."""
         response = await self._until_answered(path, query, None)
         if not response.headers.get("content-disposition", "").startswith("attachment"):
-            raise _foreign(response)
+            raise _unexpected_response(response)
         return response.headers.get("content-type", "application/octet-stream"), response.content
 
     async def _until_answered(
@@ -150,12 +153,12 @@ class Transport:
         request = self._request("/sse", query=query, headers={"Accept": "text/event-stream"})
         response = await self._send(request, stream=True)
         async with aclosing(response):
-            with _reaching(StreamDropError):
+            with _network_errors_as(StreamDropError):
                 if not response.is_success:
                     await response.aread()
                     raise _read_failure(response)
                 if not response.headers.get("content-type", "").startswith("text/event-stream"):
-                    raise _foreign(response)
+                    raise _unexpected_response(response)
                 decoder, run_id = EventDecoder(), response.headers.get(RUN_ID)
                 async for piece in response.aiter_bytes():
                     for event in decoder.feed(piece):
@@ -170,7 +173,7 @@ class Transport:
         body: JsonObject | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> httpx.Request:
-        """Whatever this raises, nothing has been sent."""
+        """Build a request. If this raises, nothing has been sent."""
         if self._http.is_closed:
             raise SetupError("This HelixClient is closed. Its runs go on; reach them through a new one.")
         content_type = {} if body is None else {"Content-Type": "application/json"}
@@ -189,12 +192,12 @@ class Transport:
             ) from error
 
     async def _send(self, request: httpx.Request, *, stream: bool = False) -> httpx.Response:
-        with _reaching(TransportError):
+        with _network_errors_as(TransportError):
             return await self._http.send(request, auth=self._auth, stream=stream, follow_redirects=False)
 
 
 @contextmanager
-def _reaching(failure: type[HelixError]) -> Iterator[None]:
+def _network_errors_as(failure: type[HelixError]) -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
@@ -206,21 +209,22 @@ def _decoded(response: httpx.Response, read: Callable[[JsonObject], Read]) -> Re
     try:
         return read(loads(response.content))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _foreign(response) from error
+        raise _unexpected_response(response) from error
 
 
 def _session_of(response: httpx.Response) -> str | None:
     return from_header(response.headers.get(SESSION_ID, "")) or None
 
 
-def _typed(response: httpx.Response) -> HelixError | None:
+def _error_in(response: httpx.Response) -> HelixError | None:
+    """The error that a response reports, or `None` if the response is not a Helix server's."""
     try:
         return error_of(response.status_code, loads(response.content), _session_of(response))
     except ValueError:
         return None
 
 
-def _foreign(response: httpx.Response) -> HelixError:
+def _unexpected_response(response: httpx.Response) -> HelixError:
     return HelixError(
         f"The answer, with status {response.status_code}, is not a Helix server's. "
         "Check the URL, and any proxy on the way.",
@@ -230,12 +234,13 @@ def _foreign(response: httpx.Response) -> HelixError:
 
 
 def _read_failure(response: httpx.Response) -> HelixError:
-    error = _typed(response) or _foreign(response)
+    """The error for a failed read or stop. Those are safe to repeat, so a 5xx makes the error retryable."""
+    error = _error_in(response) or _unexpected_response(response)
     error.retryable |= response.is_server_error and not isinstance(error, CommitOutcomeUnknownError)
     return error
 
 
-def _unknown(cause: HelixError, session_id: str | None) -> RemoteEntryOutcomeUnknownError:
+def _outcome_unknown(cause: HelixError, session_id: str | None) -> RemoteEntryOutcomeUnknownError:
     return RemoteEntryOutcomeUnknownError(
         f"The server may have acted on this request, so read the session's status first. {cause}",
         session_id=session_id,

@@ -24,7 +24,7 @@ from helix_dbos.mcp.server import Server
 from helix_dbos.values.json import JsonObject, clean_text
 
 _MAX_PAGES = 100
-_MISADDRESSED = (401, 403, 404, 405)
+_MISCONFIGURED_STATUSES = (401, 403, 404, 405)
 _AS_SENT = "helix-dbos/as-sent"
 _SUBSCRIBING_SECONDS = 1.0
 """How long a listing waits for the subscription to changes. One that begins later costs a second listing."""
@@ -32,9 +32,10 @@ _LONGEST_PAUSE = 60.0
 
 
 class Connection:
-    """Opens at once, in a task of its own: anyio's scopes must be left by the task that entered them.
+    """A connection that begins to open as soon as it is made.
 
-    `on_change` is called whenever the server's tools may have changed.
+    It lives in a task of its own, because anyio's scopes must be left by the task that entered them. `on_change` is
+    called whenever the server's tools may have changed.
     """
 
     def __init__(self, server: Server, on_change: Callable[[], None]) -> None:
@@ -45,15 +46,15 @@ class Connection:
         self._failure: Exception | None = None
         self._http_error: int | None = None
         self._server_errors = 0
-        self._users = 0
+        self._requests_under_way = 0
         self._retired = False
         self._abandoned = False  # Whether a call was given up on since the last answer to a ping.
         self._ping: asyncio.Task[None] | None = None
-        self._settled = asyncio.Event()
-        self._unwanted = asyncio.Event()
-        self.task = asyncio.create_task(self._live(), context=contextvars.Context())
+        self._handshake_ended = asyncio.Event()
+        self._closing = asyncio.Event()
+        self.task = asyncio.create_task(self._hold_open(), context=contextvars.Context())
 
-    async def _live(self) -> None:
+    async def _hold_open(self) -> None:
         try:
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(self._server.connect_timeout):
@@ -66,16 +67,16 @@ class Connection:
                     )
                     self._client = await stack.enter_async_context(client)
                 self._on_change()  # A server that has restarted may be another version.
-                self._settled.set()
+                self._handshake_ended.set()
                 async with asyncio.TaskGroup() as tasks:
                     subscription = tasks.create_task(self._stay_subscribed(client))
-                    await self._unwanted.wait()
+                    await self._closing.wait()
                     subscription.cancel()
         except Exception as error:
             self._failure = error
         finally:
             self._client = None
-            self._settled.set()
+            self._handshake_ended.set()
 
     async def _note_message(self, message: IncomingMessage) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -134,7 +135,7 @@ class Connection:
             yield streams
 
     async def _note_status(self, response: httpx2.Response) -> None:
-        """The package reports a 401 and a 502 in the same words."""
+        """Record the HTTP status, because the `mcp` package reports a 401 and a 502 in the same words."""
         if response.request.method == "POST":
             self._http_error = response.status_code if response.is_error else None
             self._server_errors += response.is_server_error
@@ -146,7 +147,7 @@ class Connection:
 
     def _is_misconfigured(self, error: BaseException | None) -> bool:
         if isinstance(error, MCPError) and not isinstance(error, SessionNotFoundError):
-            return self._http_error in _MISADDRESSED or error.code == types.METHOD_NOT_FOUND
+            return self._http_error in _MISCONFIGURED_STATUSES or error.code == types.METHOD_NOT_FOUND
         return isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
 
     def _explain(self, error: BaseException | None) -> str:
@@ -165,15 +166,15 @@ class Connection:
 
     async def opened(self) -> Client:
         """Wait for the handshake."""
-        await self._settled.wait()
+        await self._handshake_ended.wait()
         if self._client is None:
             raise self._unreachable(self._failure)
         return self._client
 
     async def answers(self) -> bool:
-        """Ask something harmless, so that a connection which died earlier is not taken for a cut call.
+        """Whether the server answers a ping. Without one, a connection that died earlier would look like a cut call.
 
-        Callers share one ping. It outlives them, or those with short timeouts would never find a server hung.
+        Callers share one ping. It goes on if they give up, so that short timeouts cannot hide a hung server.
         """
         if not self._retired:
             if self._ping is None or self._ping.done():
@@ -182,18 +183,18 @@ class Connection:
         return not self._retired
 
     async def _retire_if_silent(self) -> None:
-        if await self._pings():
+        if await self._answers_ping():
             self._abandoned = False
         else:
             self._retire()
 
-    async def _pings(self) -> bool:
+    async def _answers_ping(self) -> bool:
         try:
             client = await self.opened()
             async with asyncio.timeout(self._server.connect_timeout):
                 await client.session.send_request(types.PingRequest(), types.EmptyResult)
         except TimeoutError:  # A server that works on one call at a time may be busy, not hung.
-            return self._users > 0 and not self._abandoned
+            return self._requests_under_way > 0 and not self._abandoned
         except MCPError as error:  # Newer protocol versions have no ping, and saying so is an answer too.
             return error.code == types.METHOD_NOT_FOUND and not isinstance(error, SessionNotFoundError)
         except Exception:
@@ -238,23 +239,23 @@ class Connection:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        self._users += 1
+        self._requests_under_way += 1
         try:
             yield
         finally:
-            self._users -= 1
+            self._requests_under_way -= 1
             if self._retired:
                 self._retire()
 
     def _retire(self) -> None:
         """Close once the calls under way have ended."""
         self._retired = True
-        if not self._users:
-            self._unwanted.set()
+        if not self._requests_under_way:
+            self._closing.set()
 
     async def aclose(self) -> None:
-        self._unwanted.set()
-        if not self._settled.is_set():
+        self._closing.set()
+        if not self._handshake_ended.is_set():
             self.task.cancel()
         if self._ping is not None:
             self._ping.cancel()
@@ -287,9 +288,10 @@ async def _all_pages(client: Client) -> dict[str, JsonObject] | None:
 
 
 async def _keep_as_sent(message: MCPMessage[Any], call_next: SendNext) -> JsonObject:
-    """The package refuses a whole answer for one odd part. So give it only what it needs, and keep the rest.
+    """Hide an answer's content from the `mcp` package, which would refuse all of it for one odd part.
 
-    It needs the tools' schemas, which say what arguments are also sent as HTTP headers.
+    The answer as it was sent goes in `_meta`, where `_as_sent` finds it. The package is still given the tools'
+    schemas, since those say which arguments are also sent as HTTP headers.
     """
     answer = await call_next(message)
     if message.method == "tools/list":

@@ -13,18 +13,20 @@ if TYPE_CHECKING:
 
 
 class Line:
+    """Gives out a working connection to one server, and tracks whether the server's tools have changed."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._connections: list[Connection] = []  # The last is current; the others are finishing calls.
         self._changes = 0
-        self._changes_followed = 0
-        self.following = asyncio.Lock()
+        self._changes_listed = 0
+        self.listing_lock = asyncio.Lock()
         """Held while the tools are listed after a change, so that runs share one listing."""
 
     @property
     def tools_changed(self) -> bool:
         """Whether the tools may have changed since the last try at listing them began."""
-        return self._changes > self._changes_followed
+        return self._changes > self._changes_listed
 
     def _note_change(self) -> None:
         self._changes += 1
@@ -43,7 +45,7 @@ class Line:
         return self._connections[-1]
 
     async def list_tools(self, seconds: float | None) -> Listing:
-        """A try that fails counts as following a change, or a server that is away would delay every step."""
+        """List the tools. Even a failure clears `tools_changed`, or a server that is down would delay every step."""
         changes = self._changes
         try:
             async with asyncio.timeout(seconds):
@@ -52,9 +54,9 @@ class Line:
                 changes = self._changes
                 listing = await connection.list_tools()
         except (HelixError, TimeoutError):
-            self._changes_followed = changes
+            self._changes_listed = changes
             raise
-        self._changes_followed = changes
+        self._changes_listed = changes
         return listing
 
     async def aclose(self) -> None:

@@ -1,4 +1,4 @@
-"""What a server answered to a call, as the value that the model gets. Nothing is lost or said twice."""
+"""Turning a server's answer to a call into the value that the model gets, with nothing lost or repeated."""
 
 import base64
 import re
@@ -32,8 +32,8 @@ def result_of(answer: JsonObject, tool: str, output: Shape | None) -> WithFiles:
     whole = words.without_binary(sent)
     structured = _unwrapped(whole)
     if sent is not None:
-        known = {_frozen(part) for part in _repeatable(whole)}
-        texts = [text for text in texts if text not in known and _frozen(words.parsed(text)) not in known]
+        known = {_comparable(part) for part in _repeatable(whole)}
+        texts = [text for text in texts if text not in known and _comparable(words.parsed(text)) not in known]
     text = "\n".join(texts)
 
     if answer.get("isError"):
@@ -42,7 +42,7 @@ def result_of(answer: JsonObject, tool: str, output: Shape | None) -> WithFiles:
     value: Json = text if sent is None else structured
     if sent is not None and text.strip():
         value = {"content": text, "structuredContent": structured}
-    if output is not None and (problem := _mismatch(answer, output)):
+    if output is not None and (problem := _schema_problem(answer, output)):
         warning = f"The tool ran, but its result does not match its output schema. {problem}"
         value = {"warning": warning, "result": value}
     return WithFiles(value, list(files.values()))
@@ -60,9 +60,8 @@ def _file(block: Json) -> tuple[str, File] | None:
             name = None if uri.startswith("data:") else uri[:_LONGEST_NAME]
         case _:
             return None
-    with suppress(
-        ValueError, InvalidInputError
-    ):  # What is not base64, or has no type, is described in words.
+    # What is not base64, or has no type, is described in words.
+    with suppress(ValueError, InvalidInputError):
         if (data := base64.b64decode(encoded.rpartition(",")[2])) and not TEXT_TYPE.match(media_type):
             return encoded, clean_file(File(media_type=media_type, data=data, filename=name))
     return None
@@ -77,7 +76,7 @@ def _as_text(value: Json) -> str:
     return value if isinstance(value, str) else dumps(value).decode()
 
 
-def _mismatch(answer: JsonObject, output: Shape) -> str | None:
+def _schema_problem(answer: JsonObject, output: Shape) -> str | None:
     if "structuredContent" not in answer:
         return "It has no structured content."
     try:
@@ -104,12 +103,12 @@ def _repeatable(value: Json, *, top: bool = True) -> Iterator[Json]:
             yield from _repeatable(item, top=False)
 
 
-def _frozen(value: Json) -> Hashable:
+def _comparable(value: Json) -> Hashable:
     """A form to compare by. Key order and null fields do not count, since serializers differ in those."""
     if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items() if item is not None)
+        return frozenset((key, _comparable(item)) for key, item in value.items() if item is not None)
     if isinstance(value, list):
-        return tuple(map(_frozen, value))
+        return tuple(map(_comparable, value))
     return (bool, value) if isinstance(value, bool) else value  # To Python, True equals 1.
 
 

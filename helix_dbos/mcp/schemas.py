@@ -18,9 +18,9 @@ _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_THE_TOP = (*_COMBINATORS, "$ref", "not", "enum", "const")
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 """The names that Anthropic allows an argument."""
-_PLACES = ("$schema", "$id", "$anchor", "$defs", "definitions")
+_LOCATION_KEYWORDS = ("$schema", "$id", "$anchor", "$defs", "definitions")
 """Keywords that say where a schema or its parts are, which is untrue once the parts have moved."""
-_NOTES = {"title": str, "description": str, "format": str, "examples": list, "deprecated": bool}
+_ANNOTATION_TYPES = {"title": str, "description": str, "format": str, "examples": list, "deprecated": bool}
 """Keywords that refuse no value, and the type that each must have."""
 
 
@@ -42,7 +42,7 @@ def _mend_part(part: JsonObject) -> None:
     for keyword, value in list(part.items()):
         is_unset = value is None and keyword not in ("default", "const")
         is_empty = keyword == "properties" and value == []  # PHP writes an empty object as a list.
-        if is_unset or is_empty or not isinstance(value, _NOTES.get(keyword, object)):
+        if is_unset or is_empty or not isinstance(value, _ANNOTATION_TYPES.get(keyword, object)):
             del part[keyword]
     if isinstance(part.get("required"), list):
         part["required"] = list(dict.fromkeys(part["required"]))
@@ -87,7 +87,7 @@ def for_providers(schema: JsonObject) -> tuple[JsonObject, JsonObject]:
     definitions = _redirect_references(shown, parts)
     for part in parts:
         _modernize(part)
-        for keyword in _PLACES:
+        for keyword in _LOCATION_KEYWORDS:
             part.pop(keyword, None)
         kinds = part.get("type")
         if kinds == "array" or (isinstance(kinds, list) and "array" in kinds):

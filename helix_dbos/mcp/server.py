@@ -17,7 +17,7 @@ _SHORTEST_SECRET = 6
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
-    """`address` is a URL, or a command and its arguments."""
+    """An MCP server, and the errors about it. `address` is a URL, or a command and its arguments."""
 
     name: str
     address: str | tuple[str, ...] = field(repr=False)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _RELIST_SECONDS = 60.0
 _REACHING_SHARE = 0.9
-"""Of a call's timeout. Giving up before that runs out lets the call say that nothing was sent."""
+"""The share of a call's timeout that connecting may take. Giving up early lets the call say that nothing was sent."""
 _logger = logging.getLogger("helix_dbos")
 
 
@@ -52,7 +52,7 @@ def mcp_tools(
 ) -> Toolset:
     """Return an MCP server's tools, for an agent's `tools`. Nothing connects until a run needs them.
 
-    Options that take names take the server's own, without `prefix`.
+    Where an option takes tool names, give them as the server does, without `prefix`.
 
     Args:
         server: A streamable HTTP URL, or a command and its arguments to run over stdio.
@@ -65,7 +65,7 @@ def mcp_tools(
         instructions: Whether the server's own instructions are added to the agent's.
         requires_approval: A bool, a predicate of the call, or the names of the tools that need it.
         approval_timeout: Seconds after which an unanswered approval fails the call.
-        idempotent: Whether all tools, or which, may run again when a call's outcome is unknown.
+        idempotent: A bool, or the names of the tools that may run again when a call's outcome is unknown.
         timeout: Seconds that a call may take.
         connect_timeout: Seconds that the server gets to start, to list its tools, and to answer a ping.
     """
@@ -83,7 +83,7 @@ def mcp_tools(
     check_seconds(timeout, "timeout")
     check_seconds(approval_timeout, "approval_timeout")
     check_seconds(connect_timeout or 0, "connect_timeout")
-    place = Server(
+    checked_server = Server(
         name=name or name_of(address),
         address=address,
         headers=checked_headers(headers or {}, "an MCP server"),
@@ -91,18 +91,17 @@ def mcp_tools(
         cwd=None if cwd is None else os.fspath(cwd),
         connect_timeout=connect_timeout,
     )
+    approval = requires_approval
     policy = _Policy(
         prefix=prefix,
         shows_instructions=instructions,
         include=include if callable(include) else _names(True if include is None else include, "include"),
-        requires_approval=requires_approval
-        if callable(requires_approval)
-        else _names(requires_approval, "requires_approval"),
+        requires_approval=approval if callable(approval) else _names(approval, "requires_approval"),
         idempotent=_names(idempotent, "idempotent"),
         approval_timeout=approval_timeout,
         timeout=timeout,
     )
-    return _McpTools(place, policy)
+    return _McpTools(checked_server, policy)
 
 
 def _names(given: object, option: str) -> bool | frozenset[str]:
@@ -130,7 +129,7 @@ class _Policy:
     timeout: float | None
 
     def check_names(self, server: str, offered: Collection[str]) -> None:
-        """A misspelt name must not leave a tool without its approval."""
+        """Refuse an option that names a tool which the server lacks. A typo must not switch an approval off."""
         for option in ("include", "requires_approval", "idempotent"):
             named = getattr(self, option)
             if isinstance(named, frozenset) and (missing := named.difference(offered)):
@@ -191,12 +190,12 @@ class _McpTools(Toolset):
         return self._lines[loop]
 
     async def load(self) -> Sequence[Tool]:
-        """Once there is a list, a server that is away fails only the calls that need it."""
+        """Return the tools. Once they have been listed, a server that is down fails only the calls that need it."""
         line = self._line()
         if self._tools is None:
             await self._list_patiently()
         elif line.tools_changed:
-            async with line.following:
+            async with line.listing_lock:
                 if line.tools_changed:
                     await self._list_again()
         elif time.monotonic() - self._listed_at > _RELIST_SECONDS:
@@ -211,7 +210,7 @@ class _McpTools(Toolset):
             _logger.warning("Keeping the last list of tools of %r: %r", self, error)
 
     async def _list_patiently(self) -> None:
-        """A run fails without a first list, so a server that may only be restarting gets `connect_timeout`."""
+        """Get the first list, trying for up to `connect_timeout`, since a run fails without one."""
         deadline = asyncio.get_running_loop().time() + self._server.connect_timeout
         failure, pause = None, 0.0
         while True:
@@ -244,9 +243,9 @@ class _McpTools(Toolset):
         self._tools = [self._tool(name, spelling, usable[name]) for name, spelling in names.items()]
         self._offered = usable
         is_wanted = usable and listing.instructions and self._policy.shows_instructions
-        self.instructions = self._introduced(listing.instructions) if is_wanted else ""
+        self.instructions = self._with_attribution(listing.instructions) if is_wanted else ""
 
-    def _introduced(self, instructions: str) -> str:
+    def _with_attribution(self, instructions: str) -> str:
         """Say whose words these are, since they stand beside the agent's own."""
         prefix = self._policy.prefix
         renamed = f", whose names here begin with '{prefix}'" if prefix else ""
