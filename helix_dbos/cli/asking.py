@@ -36,7 +36,9 @@ async def ask(helix: Helix, call: PendingCall) -> bool:
         terminal.note(f"To change {', '.join(call.editable)}, answer y and a JSON object of the new values.")
     while (line := await _read_line(_PROMPTS[call.kind])) is not None:
         try:
-            answer = await (_decide if call.kind == "approval" else _submit)(helix, call, line.strip())
+            answer = await (_submit_decision if call.kind == "approval" else _submit_result)(
+                helix, call, line.strip()
+            )
         except InvalidInputError as error:
             terminal.note(error.message, color="red")
             if not os.isatty(_STDIN):
@@ -56,24 +58,24 @@ def local_user() -> str:
         return f"uid {os.getuid()}"
 
 
-async def _decide(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
+async def _submit_decision(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
     word, _, rest = line.partition(" ")
     if word.lower() in ("y", "yes") and (not rest or rest.lstrip().startswith("{")):
-        arguments = _parsed(rest, 'Write an edit as in: y {"amount": 50}') if rest else None
+        arguments = _parse_json(rest, 'Write an edit as in: y {"amount": 50}') if rest else None
         return await helix.approve(call.session_id, call.tool_call_id, by=local_user(), arguments=arguments)
     if word.lower().rstrip(",:") in ("n", "no"):
         return await helix.deny(call.session_id, call.tool_call_id, reason=rest or None, by=local_user())
     raise InvalidInputError("Answer y or n.")
 
 
-async def _submit(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
+async def _submit_result(helix: Helix, call: PendingCall, line: str) -> AnswerResult:
     if line.startswith("!"):
         return await helix.submit_tool_result(call.session_id, call.tool_call_id, error=line[1:].strip())
-    result = _parsed(line, 'Text needs its quotes, as in "Paris".')
+    result = _parse_json(line, 'Text needs its quotes, as in "Paris".')
     return await helix.submit_tool_result(call.session_id, call.tool_call_id, result=result)
 
 
-def _parsed(text: str, hint: str) -> Any:
+def _parse_json(text: str, hint: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

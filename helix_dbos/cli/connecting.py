@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 
 def with_helix(url: str | None, schema: str, work: Callable[[Helix], Awaitable[Result]]) -> Result:
+    """Open a `Helix`, run `work` with it on a new event loop, and return what that returns."""
     url = url_or_development(url, schema, create=False)
     from helix_dbos.helix import Helix
 

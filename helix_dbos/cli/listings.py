@@ -8,12 +8,13 @@ from helix_dbos.cli.terminal import compact, say
 from helix_dbos.messages import APPROVAL, AUTHOR, HIDDEN
 from helix_dbos.values.json import JsonObject
 
-_HEADINGS = ("SESSION", "AGENT", "STATUS", "TENANT", "USER", "MESSAGES", "TOKENS", "COST", "UPDATED")
-_ONLY_IF_USED = ("TENANT", "COST")
+_SESSION_HEADINGS = ("SESSION", "AGENT", "STATUS", "TENANT", "USER", "MESSAGES", "TOKENS", "COST", "UPDATED")
+_HIDDEN_IF_EMPTY = ("TENANT", "COST")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "tool"}
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 session" or "1,200 sessions"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -28,7 +29,7 @@ def _cost_text(usage: JsonObject) -> str | None:
 
 
 def print_sessions(page: JsonObject) -> None:
-    _print_page(page, _HEADINGS, _session_row, if_empty="No sessions match.")
+    _print_page(page, _SESSION_HEADINGS, _session_row, if_empty="No sessions match.")
 
 
 def print_schedules(page: JsonObject) -> None:
@@ -56,7 +57,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     shown = [
         column
         for column, heading in enumerate(headings)
-        if heading not in _ONLY_IF_USED or any(row[column] != "-" for row in rows)
+        if heading not in _HIDDEN_IF_EMPTY or any(row[column] != "-" for row in rows)
     ]
     terminal.table(
         [headings[column] for column in shown], [[row[column] for column in shown] for row in rows]
@@ -65,13 +66,13 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def _schedule_row(schedule: JsonObject) -> list[str]:
     names = [schedule[key] for key in ("name", "agent", "cron", "timezone")]
-    ticks = [_local(schedule[key]) if schedule[key] else "-" for key in ("nextTick", "lastTick")]
+    ticks = [_local_time(schedule[key]) if schedule[key] else "-" for key in ("nextTick", "lastTick")]
     error = _error_text(schedule["lastError"]) if schedule["lastError"] else "-"
     return [*names, *ticks, schedule["lastSessionId"] or "-", error]
 
 
 def _owed_row(owed: JsonObject) -> list[str]:
-    run = [owed["sessionId"], owed["agent"], owed["status"], _local(owed["createdAt"])]
+    run = [owed["sessionId"], owed["agent"], owed["status"], _local_time(owed["createdAt"])]
     return [*run, str(owed["attempts"]), "yes" if owed["parked"] else "no", owed["error"] or "-"]
 
 
@@ -80,7 +81,7 @@ def _session_row(session: JsonObject) -> list[str]:
     names = [session["sessionId"], _agent_text(session), session["status"]]
     owners = [session["tenantId"] or "-", session["userId"] or "-"]
     sizes = [str(session["messageCount"]), f"{tokens:,}", _cost_text(session["usage"]) or "-"]
-    return [*names, *owners, *sizes, _local(session["updatedAt"])]
+    return [*names, *owners, *sizes, _local_time(session["updatedAt"])]
 
 
 def _agent_text(session: JsonObject) -> str:
@@ -89,12 +90,12 @@ def _agent_text(session: JsonObject) -> str:
     return str(own) if active == own else f"{own}>{active}"
 
 
-def _local(moment: str) -> str:
+def _local_time(moment: str) -> str:
     return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def print_session(reading: JsonObject, *, limit: int | None) -> None:
-    """Print a reading of one session. JSON values are cut to `limit` characters."""
+    """Print what `read_session` returned. JSON values are cut to `limit` characters."""
     session = reading["session"]
     facts = {
         "Session": session["sessionId"],
@@ -120,7 +121,7 @@ def print_session(reading: JsonObject, *, limit: int | None) -> None:
     if reading["children"]:
         say()
         say("Children")
-        _table(_HEADINGS, [_session_row(child) for child in reading["children"]])
+        _table(_SESSION_HEADINGS, [_session_row(child) for child in reading["children"]])
 
 
 def _print_entry(entry: JsonObject, limit: int | None) -> None:
@@ -128,26 +129,26 @@ def _print_entry(entry: JsonObject, limit: int | None) -> None:
         case "run_started":
             taken = f", {count(entry['takeovers'], 'takeover')}" if entry["takeovers"] else ""
             say()
-            say(f"Run {entry['number']}: {entry['entry']} at {_local(entry['startedAt'])}{taken}")
+            say(f"Run {entry['number']}: {entry['entry']} at {_local_time(entry['startedAt'])}{taken}")
         case "message":
             speaker = "runtime" if entry["metadata"].get(HIDDEN) else _SPEAKERS[entry["role"]]
             if author := entry["metadata"].get(AUTHOR):
-                _spoken(speaker, f"(from {compact(author)})")
+                _print_speech(speaker, f"(from {compact(author)})")
             for part in entry["parts"]:
-                _spoken(speaker, _part_text(part, limit))
+                _print_speech(speaker, _part_text(part, limit))
             if decision := entry["metadata"].get(APPROVAL):
-                _spoken(
+                _print_speech(
                     "", f"{'approved' if decision['approved'] else 'denied'} by {decision['by'] or 'someone'}"
                 )
         case "checkpoint":
             for change in entry["changes"]:
                 value = compact(change["value"], limit) if "value" in change else ""
-                _spoken("state", f"{change['op']} {change['path']} {value}".rstrip())
+                _print_speech("state", f"{change['op']} {change['path']} {value}".rstrip())
         case "run_ended":
             if entry["output"] is not None:
-                _spoken("output", compact(entry["output"], limit))
+                _print_speech("output", compact(entry["output"], limit))
             if entry["error"] is not None:
-                _spoken("error", _error_text(entry["error"]))
+                _print_speech("error", _error_text(entry["error"]))
             ending = f"  {entry['status']} after {entry['seconds']:.2f} s: {usage_text(entry['usage'])}"
             say(ending, color=terminal.STATUS_COLORS[entry["status"]])
 
@@ -167,8 +168,8 @@ def _part_text(part: JsonObject, limit: int | None) -> str:
     return compact(part, limit)
 
 
-def _spoken(speaker: str, text: str) -> None:
-    """Later lines are indented, so that text cannot pass for another speaker's."""
+def _print_speech(speaker: str, text: str) -> None:
+    """Print text beside its speaker's name. Later lines are indented, so that none can pass for another's."""
     for index, line in enumerate(text.split("\n")):
         say(f"  {'' if index else speaker:<8}{line.expandtabs(4)}")
 

@@ -35,7 +35,7 @@ def _load(source: str) -> ModuleType:
     try:
         return _import_file(path) if is_file else importlib.import_module(source)
     except Exception as error:
-        raise SetupError(f"Could not import {source}: {describe(error)}{_place_of(error)}") from error
+        raise SetupError(f"Could not import {source}: {describe(error)}{_location_of(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -48,7 +48,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _place_of(error: Exception) -> str:
+def _location_of(error: Exception) -> str:
     """The last line of the user's own code that the error passed through."""
     libraries = ("<", sys.prefix + "/lib", sys.base_prefix + "/lib", str(Path(__file__).parents[1]) + "/")
     own = [at for at in traceback.extract_tb(error.__traceback__) if not at.filename.startswith(libraries)]

@@ -68,6 +68,7 @@ def url_or_development(url: str | None, schema: str, *, create: bool) -> str:
 
 
 def development_exists() -> bool:
+    """Whether the development Postgres has been created. It need not be running."""
     from helix_dbos.testing.postgres_binaries import home
 
     try:

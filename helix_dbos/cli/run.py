@@ -89,7 +89,7 @@ def run(
         options: EntryOptions = {"tenant_id": tenant_id, "user_id": user_id, "context": context}
         enter = partial(_enter, helix, agent, prompt, session_id, options)
         result, session = asyncio.run(_turn_and_session(helix, enter, quiet=as_json))
-    _conclude(result, session, as_json=as_json)
+    _print_outcome(result, session, as_json=as_json)
     raise SystemExit(EXIT_FOR_STATUS[result.status])
 
 
@@ -100,6 +100,7 @@ async def _turn_and_session(helix: Helix, enter: _Enter, *, quiet: bool) -> tupl
 
 
 async def _turn(helix: Helix, enter: _Enter, *, quiet: bool) -> RunResult:
+    """Run a turn until it ends, or until a question goes unanswered. Ctrl-C interrupts the run."""
     entering, follower = asyncio.create_task(enter()), None
     try:
         follower = _Follower(helix, await asyncio.shield(entering), quiet=quiet)
@@ -132,7 +133,7 @@ async def _enter(
 
 
 class _Follower:
-    """Follows a session from run to run, answering each pause, until it ends or an answer is withheld."""
+    """Follows a session from run to run, and puts each pause's questions to the user."""
 
     def __init__(self, helix: Helix, session_id: str, *, quiet: bool) -> None:
         self._helix = helix
@@ -163,7 +164,7 @@ class _Follower:
         self._transcript.settle()
 
 
-def _conclude(result: RunResult, session: SessionInfo, *, as_json: bool) -> None:
+def _print_outcome(result: RunResult, session: SessionInfo, *, as_json: bool) -> None:
     if as_json:
         from helix_dbos.server.inspector.records import record
 

@@ -82,7 +82,7 @@ def send(
 
         terminal.print_json({"sessionId": session_id, "messageId": sent.message_id, "result": record(result)})
     if result is not None:
-        _conclude(result, quiet=as_json)
+        _print_and_exit(result, quiet=as_json)
 
 
 async def _agent_of(helix: Helix, session_id: str) -> str:
@@ -92,7 +92,7 @@ async def _agent_of(helix: Helix, session_id: str) -> str:
         raise NotFoundError(f"There is no session '{session_id}'. To create it, add --agent NAME.") from None
 
 
-def _conclude(result: RunResult, *, quiet: bool) -> None:
+def _print_and_exit(result: RunResult, *, quiet: bool) -> None:
     if not quiet:
         if reply := (result.text if result.output is None else terminal.compact(result.output)):
             terminal.write(f"{reply}\n")

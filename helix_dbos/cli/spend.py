@@ -15,7 +15,7 @@ from helix_dbos.values.dollars import plain
 _KEYS: dict[str, SpendKey] = {key.removesuffix("_id"): key for key in get_args(SpendKey)}
 
 
-def _time(text: str) -> date:
+def _parse_time(text: str) -> date:
     """Read a day, a time with a zone, or how long ago."""
     for read in (date.fromisoformat, moment, lambda age: datetime.now(UTC) - duration(age)):
         try:
@@ -25,7 +25,7 @@ def _time(text: str) -> date:
     raise ValueError(f"{text!r} is not a time. Write one such as 2030-01-31, 2030-01-31T09:00Z or 30d.")
 
 
-def _keys(text: str) -> list[SpendKey]:
+def _parse_keys(text: str) -> list[SpendKey]:
     names = [name.strip().removesuffix("_id") for name in text.split(",")]
     if unknown := [name for name in names if name not in _KEYS]:
         raise ValueError(f"{unknown[0]!r} is not one of: {', '.join(_KEYS)}.")
@@ -34,14 +34,19 @@ def _keys(text: str) -> list[SpendKey]:
 
 @click.command()
 @click.option(
-    "--since", type=_time, metavar="TIME", help="From a day, a time with a zone, or an age such as 30d."
+    "--since", type=_parse_time, metavar="TIME", help="From a day, a time with a zone, or an age such as 30d."
 )
-@click.option("--until", type=_time, metavar="TIME", help="Up to this, and not including it.")
+@click.option("--until", type=_parse_time, metavar="TIME", help="Up to this, and not including it.")
 @click.option("--tenant", "tenant_id", metavar="ID", help="Only this tenant's requests.")
 @click.option("--user", "user_id", metavar="ID", help="Only this user's requests.")
 @click.option("--agent", metavar="NAME", help="Only this agent's requests.")
 @click.option(
-    "--group-by", "groups", type=_keys, multiple=True, metavar="KEYS", help=f"Any of {', '.join(_KEYS)}."
+    "--group-by",
+    "groups",
+    type=_parse_keys,
+    multiple=True,
+    metavar="KEYS",
+    help=f"Any of {', '.join(_KEYS)}.",
 )
 @json_option
 @database_options

@@ -35,7 +35,7 @@ class Transcript:
                 )
 
     def settle(self) -> None:
-        """The text so far is in the history."""
+        """The text so far can no longer be rewound, so print whatever has been held back of it."""
         if not self._live:
             self._write("".join(chunk.delta for chunk in self._unsettled))
         self._unsettled.clear()

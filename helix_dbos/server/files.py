@@ -55,7 +55,7 @@ async def without_links(caller: Caller, parts: Sequence[Part]) -> tuple[Part, ..
 
 
 def _link_prefix(caller: Caller) -> str:
-    """A link has no host, since a request's own word for that cannot be trusted."""
+    """A link's URL up to its digest. It has no host, since a request's `Host` header cannot be trusted."""
     query = urlencode({"sessionId": caller.session_id, "digest": ""})
     return f"{quote(caller.request.scope.get('root_path', ''))}/file?{query}"
 

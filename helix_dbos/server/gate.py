@@ -43,7 +43,7 @@ class Gate:
 
 
 class Caller:
-    """One request. Get it admitted to its session, and then read, `enter` or `answer`."""
+    """One request, and who made it. A handler first calls `admit` or `check`, and only then reads or writes."""
 
     def __init__(self, gate: Gate, request: Request) -> None:
         self.gate = gate
@@ -87,11 +87,11 @@ class Caller:
         self.principal = replace(principal, user_id=user_id, tenant_id=tenant_id)
 
     async def session(self) -> SessionInfo:
-        """The session's summary. Only the app's own `authorize` can have a use for its metadata and context."""
+        """The session's summary. Its metadata and context are read only if the app has an `authorize` to see them."""
         return await self.service.lists.session(self.session_id, brief=self.gate.authorize is None)
 
     async def find(self) -> SessionInfo | None:
-        """The session, if it exists. Nothing of it may be told before `admit` has passed."""
+        """The session, or `None`. The caller must learn nothing of it until `admit` or `check` has passed."""
         try:
             return await self.session()
         except NotFoundError:
@@ -104,18 +104,15 @@ class Caller:
         return session
 
     async def admit_to_mailbox(self) -> None:
-        """Whoever is asked to approve a call may see the mail behind it, even if they may read nothing else."""
+        """Like `admit("read")`, but also lets in whoever may decide one of the session's pending approvals."""
         session = await self.session()
         reading = Access(principal=self.principal, action="read", agent=session.agent, session=session)
         if await self._allows(reading):
             return
         if self.gate.authorize is not None:
             for call in (await self.service.reads.questions(self.session_id)).values():
-                if (
-                    call
-                    and call.kind == "approval"
-                    and await self._allows(replace(reading, action="answer", call=call))
-                ):
+                is_approval = call is not None and call.kind == "approval"
+                if is_approval and await self._allows(replace(reading, action="answer", call=call)):
                     return
         raise no_session(self.session_id)
 
@@ -127,7 +124,7 @@ class Caller:
         call: PendingCall | None = None,
         arguments: JsonObject | None = None,
     ) -> None:
-        """Raise unless the caller may do this. To one who may not even read a session, it does not exist."""
+        """Raise unless the caller may do this. One who may not even read the session is told it does not exist."""
         access = Access(
             principal=self.principal,
             action=action,
@@ -218,14 +215,15 @@ class Caller:
             started = await self.service.entries.enter(entry)
         except HelixError as error:
             if error.retryable and not self.committed:
-                self.committed = await self._moved(None if entry.must_be_new else session)
+                self.committed = await self._run_changed(None if entry.must_be_new else session)
             raise
         if started.repeated and session is None:
             await self.admit(kind)  # It appeared after the check, so it may be another user's.
         self.committed = True
         return started
 
-    async def _moved(self, before: SessionInfo | None) -> bool:
+    async def _run_changed(self, before: SessionInfo | None) -> bool:
+        """Whether the session has another run than it had `before`, which means that a failed entry may have landed."""
         try:
             now = await self.find()
         except HelixError as error:
@@ -248,7 +246,11 @@ class Caller:
         return submitted.result
 
     async def _check_call(self, session: SessionInfo, call_id: str, answer: Answer) -> AnswerResult | None:
-        """A call that `authorize` did not see is never answered, as it could be asked a moment later."""
+        """Put an answer to `authorize`. Returns `None` if it may be stored, and otherwise the result to report.
+
+        A call that is not pending now is never answered. It might become pending a moment later, and `authorize`
+        would not have seen it.
+        """
         asked = await self.service.reads.questions(self.session_id)
         await self.check("answer", session.agent, session, asked.get(call_id), answer.arguments)
         if asked.get(call_id) is not None:

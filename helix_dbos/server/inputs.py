@@ -45,7 +45,7 @@ class FilePart(Received):
         return File(media_type=self.media_type, data=data, url=self.url, filename=self.filename)
 
 
-def _explained(value: object, inner: Callable[[object], object]) -> object:
+def _with_plain_errors(value: object, inner: Callable[[object], object]) -> object:
     try:
         return inner(value)
     except ValidationError:
@@ -55,7 +55,8 @@ def _explained(value: object, inner: Callable[[object], object]) -> object:
 Input = TypeAliasType(
     "Input",
     Annotated[
-        str | Annotated[list[str | TextPart | FilePart], Field(fail_fast=True)], WrapValidator(_explained)
+        str | Annotated[list[str | TextPart | FilePart], Field(fail_fast=True)],
+        WrapValidator(_with_plain_errors),
     ],
 )
 

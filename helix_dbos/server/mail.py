@@ -1,4 +1,4 @@
-"""The routes that send to a session whatever it is doing, and read and change its mailbox."""
+"""The routes that send mail to a session, and that read and change its mailbox."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -45,7 +45,7 @@ async def send(caller: Caller, request: SendRequest) -> SentBody:
                 must_be_new=True,
             )
             return SentBody(session_id=request.session_id, message_id=message_id)
-        except RunStartRejectedError:  # Someone has created it meanwhile, and has yet to let this caller in.
+        except RunStartRejectedError:  # Someone created it meanwhile, so the caller's access is checked anew.
             if (session := await caller.find()) is None:
                 raise
     return SentBody(session_id=request.session_id, message_id=await _post_to(session, caller, agent, mail))

@@ -44,7 +44,7 @@ class Received(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _missing_is_null(cls, given: object) -> object:
-        """A missing key is then refused in its field's own words, which say what it must be."""
+        """Treat a missing key as null, so that its error is the field's own, which says what the value must be."""
         if not isinstance(given, dict):
             return given
         return {field.alias: None for field in cls.model_fields.values() if field.is_required()} | given

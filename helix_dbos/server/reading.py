@@ -15,7 +15,7 @@ _PARSED_ON_THE_LOOP_BYTES = 64 * 1024
 
 
 def sends_json(request: Request) -> bool:
-    """A page on another site can post any other type with the user's cookies, and no CORS check."""
+    """Whether the body is declared as JSON. Another site can post other types with no CORS check, cookies and all."""
     return request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
 
 

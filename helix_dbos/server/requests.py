@@ -1,4 +1,4 @@
-"""What the routes in `routes.py` read of a request."""
+"""What the routes in `routes.py`, `mail.py` and `files.py` read of a request."""
 
 from datetime import datetime, timedelta
 from typing import Annotated, TypeAlias
@@ -186,7 +186,7 @@ class StreamRequest(_RunRequest):
     @model_validator(mode="before")
     @classmethod
     def _one_cursor(cls, given: JsonObject) -> JsonObject:
-        """An empty cursor counts as none, and the one that loses is not read."""
+        """The header wins over `fromSequence`, which is then not even checked. An empty cursor counts as none."""
         header, query = given.get(_LAST_EVENT_ID) or None, given.get("fromSequence") or None
         return given | {_LAST_EVENT_ID: header, "fromSequence": None if header else query}
 

@@ -64,12 +64,11 @@ class Download(Response):
 
     def __init__(self, file: File) -> None:
         name = quote(file.filename or "file", safe="")
+        media_type = file.media_type if _MEDIA_TYPE.fullmatch(file.media_type) else "application/octet-stream"
         super().__init__(
             file.data,
             headers={
-                "Content-Type": file.media_type
-                if _MEDIA_TYPE.fullmatch(file.media_type)
-                else "application/octet-stream",
+                "Content-Type": media_type,
                 "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
                 "Content-Security-Policy": "default-src 'none'; sandbox",
                 "Cross-Origin-Resource-Policy": "same-site",
@@ -111,7 +110,12 @@ class EventStream(Response):
         self._beat_at = time.monotonic() + self._heartbeat
         tasks = [
             asyncio.create_task(work)
-            for work in (self._relay(send), self._tick(send), self._guard(send), _disconnected(receive))
+            for work in (
+                self._relay(send),
+                self._tick(send),
+                self._watch_access(send),
+                _disconnected(receive),
+            )
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -123,7 +127,7 @@ class EventStream(Response):
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _relay(self, send: Send) -> None:
-        """Nothing is read ahead, so a slow reader holds up only its own stream."""
+        """Send each event. Nothing is read ahead, so a slow reader holds up only its own stream."""
         async with aclosing(self._events) as events:
             while True:
                 try:
@@ -138,15 +142,15 @@ class EventStream(Response):
                 await self._send(send, event)
 
     async def _tick(self, send: Send) -> None:
-        """One slow timer serves heartbeats and shutdown, so that a write costs no timer of its own."""
+        """Send heartbeats, and end the stream at shutdown. One slow timer does both, so a write needs no timer."""
         while not _server_is_shutting_down():
             await asyncio.sleep(min(self._heartbeat / 2, _SHUTDOWN_CHECK_SECONDS))
             if time.monotonic() >= self._beat_at:
                 await self._send(send, HEARTBEAT)
         await self._send(send, self._farewell, last=True)
 
-    async def _guard(self, send: Send) -> None:
-        """It has a task of its own, so that a slow check holds up neither events nor heartbeats."""
+    async def _watch_access(self, send: Send) -> None:
+        """End the stream if its reader loses access. As a task of its own, a slow check holds up nothing else."""
         interval = min(2 * self._heartbeat, _MOST_SECONDS_UNCHECKED)
         while True:
             # Readers who attach together, as after a deploy, drift apart.

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_type_hints
 
+from pydantic.fields import FieldInfo
 from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -41,6 +42,7 @@ class Route:
 
     @cached_property
     def takes(self) -> type[RequestModel]:
+        """The model that the handler's `request` is parsed into."""
         model: type[RequestModel] = get_type_hints(self.handler)["request"]
         return model
 
@@ -48,15 +50,15 @@ class Route:
     def places(self) -> dict[str, Place]:
         """Where in a request each field is, by its name on the wire."""
         in_path = routing.compile_path(self.path)[2]
-        rest: Place = "body" if self.method == "POST" else "query"
-        return {
-            field.alias or name: "header"
-            if HEADER in field.metadata
-            else "path"
-            if field.alias in in_path
-            else rest
-            for name, field in self.takes.model_fields.items()
-        }
+
+        def place_of(field: FieldInfo) -> Place:
+            if HEADER in field.metadata:
+                return "header"
+            if field.alias in in_path:
+                return "path"
+            return "body" if self.method == "POST" else "query"
+
+        return {field.alias or name: place_of(field) for name, field in self.takes.model_fields.items()}
 
 
 def served(gate: Gate, table: Iterable[Route]) -> list[routing.Route]:

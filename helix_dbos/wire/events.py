@@ -27,8 +27,8 @@ def encode_frame(frame: Frame) -> bytes:
         case Truncated(floor, detail):
             return encode_json({"floor": floor, "errorDetail": public_detail(detail)}, name="truncated")
         case Fail(error, recoverable):
-            told = run_error_to_json(error)
-            body = {"error": told["errorDetail"]["message"], **told, "recoverable": recoverable}
+            report = run_error_to_json(error)
+            body = {"error": report["errorDetail"]["message"], **report, "recoverable": recoverable}
             return encode_json(body, name="fail")
         case End(status, output, state, usage):
             body = {"status": status, "output": output, "state": state, "usage": usage}

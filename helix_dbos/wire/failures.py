@@ -97,12 +97,12 @@ def public_detail(detail: ErrorDetail) -> ErrorDetail:
     return {**detail, "message": scrub(detail["message"])}
 
 
-def with_public_error(told: Json) -> Json:
+def with_public_error(report: Json) -> Json:
     """A failed call's report as a client may see it. A tool's exception can quote a statement or a path."""
-    match told:
+    match report:
         case {"error": str(text)}:
-            return {**told, "error": scrub(text)}
-    return told
+            return {**report, "error": scrub(text)}
+    return report
 
 
 def public_chunk(chunk: JsonObject) -> JsonObject:

@@ -60,7 +60,10 @@ Frame: TypeAlias = ChunkFrame | CaughtUp | Truncated | Fail | End
 
 @dataclass(slots=True)
 class StoredChunks:
-    """Consecutive chunks, each still the line of JSON that was stored. `own` is what a session's own lines omit."""
+    """Consecutive chunks, each still the line of JSON that was stored. `first` is the first one's sequence.
+
+    `own` has the keys, such as `agentId`, that are left out of the lines of the session's own chunks.
+    """
 
     first: int
     lines: Sequence[str]
@@ -77,6 +80,7 @@ def frames_in(batch: Frame | StoredChunks) -> list[Frame]:
 
 
 async def one_by_one(batches: AsyncGenerator[Frame | StoredChunks, None]) -> AsyncGenerator[Frame, None]:
+    """Yield the frames of each batch."""
     async with aclosing(batches):
         async for batch in batches:
             for frame in frames_in(batch):

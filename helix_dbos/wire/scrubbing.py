@@ -44,7 +44,7 @@ _RULES = [
 
 def scrub(text: str) -> str:
     """Replace whatever looks like a URL, a secret, a statement or an absolute path with a marker."""
-    text = printable(text)  # Another service's text may be of any length, and a pattern's time grows faster.
+    text = printable(text)  # This bounds its length, since some of the patterns take more than linear time.
     for pattern, replacement in _RULES:
         text = pattern.sub(replacement, text)
     return text

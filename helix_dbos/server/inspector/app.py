@@ -45,7 +45,7 @@ def build_inspector(
         service=service,
         catalog=catalog,
         authenticate=partial(_operator, authorize),
-        authorize=_anything,
+        authorize=_allow_everything,
         chat_agent=chat_agent,
         on_pending="cancel",
         allow_state=False,
@@ -70,7 +70,7 @@ async def _operator(authorize: Operator, request: Request) -> str:
     return name
 
 
-async def _anything(access: object) -> bool:
+async def _allow_everything(access: object) -> bool:
     return True
 
 

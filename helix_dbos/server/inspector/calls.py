@@ -32,7 +32,7 @@ class DecisionRequest(CallRequest):
     reason: str | None = None
     arguments: Object | None = None
     asked_at: TimeText | None = None
-    """When the call that the operator read was asked. The same id can be asked again."""
+    """The `createdAt` of the call that the operator saw, since a call can be asked again under the same id."""
 
 
 async def inbox(caller: Caller, request: InboxRequest) -> Json:
@@ -74,7 +74,7 @@ async def call(caller: Caller, request: CallRequest) -> Json:
 
 
 async def answer(caller: Caller, request: DecisionRequest) -> Json:
-    """Decide a call. The answer has the call as it then stands, which tells who was first."""
+    """Approve or deny a call. The response has the call as it then stands, which shows whose answer came first."""
     decision = Answer.decision(request.approved, reason=request.reason, arguments=request.arguments)
     session, asked = await caller.admit("answer"), await _find(caller, request)
     if asked and request.asked_at not in (None, asked.question.created_at):

@@ -81,8 +81,8 @@ async def start(caller: Caller, request: StartRequest) -> SessionBody:
 async def send(caller: Caller, request: SendRequest) -> Json:
     """Send a message in the operator's own name. Under `helix-dbos dev`, the operator plays the user.
 
-    Mail and runs do not share keys, so an earlier try is looked for in both. `earlier` is what became of one
-    that leaves nothing to do.
+    The page may repeat a request, and in another mode. Mail and runs do not share idempotency keys, so an earlier
+    try is looked for in both. If it left nothing to do, the response's `earlier` says what became of it.
     """
     service, session_id = caller.service, request.session_id
     author = None if caller.gate.chat_agent else caller.user_id

@@ -18,7 +18,7 @@ class OverviewRequest(RequestModel):
 
 
 async def overview(caller: Caller, request: OverviewRequest) -> Json:
-    """A chart is `partial` if it has counted as many rows as it may."""
+    """The data of each chart. A chart is `partial` if its query reached the limit on rows."""
     activity = await caller.service.inspection.activity(request.period, tenant_id=request.tenant_id or None)
     return {"runs": _runs(activity), "backlog": _backlog(activity), "spend": _spend(activity)}
 
@@ -61,7 +61,7 @@ def _spend(activity: Activity) -> JsonObject:
 
 
 def _largest(groups: list[Spent]) -> list[JsonObject]:
-    """The first few, and then one for all the others."""
+    """A bar for each of the largest groups, and then one for all the others together."""
     bars = [{"name": spent.agent or spent.tenant_id, **_total([spent])} for spent in groups[:_BARS]]
     return [*bars, {"others": len(rest), **_total(rest)}] if (rest := groups[_BARS:]) else bars
 

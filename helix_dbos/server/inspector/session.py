@@ -1,4 +1,4 @@
-"""One session as the page reads it: what stands beside its history, a page of that, and the text being written."""
+"""One session as the page reads it: its summary, its history a page at a time, and the text being streamed."""
 
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,13 +16,13 @@ from helix_dbos.session.contents import without_bytes
 from helix_dbos.values.json import Json, JsonObject
 from helix_dbos.wire.frames import CaughtUp, ChunkFrame
 
-_NEVER_STORED = ("text_delta", "thinking", "custom", "rewound")
+_ONLY_IN_STREAM = ("text_delta", "thinking", "custom", "rewound")
 _CHUNKS_AT_ONCE = 5000
 
 
 class ReadingRequest(SessionRequest):
     stamp: str = ""
-    """That of the reading which the page has. If it still holds, the `detail` is not read again."""
+    """The stamp of the page's last reading. If the session still has it, the `detail` is not read again."""
     after: Id | None = None
     """The last checkpoint that the page has."""
     mail: CountText = PAGE
@@ -38,7 +38,7 @@ class LiveRequest(SessionRequest):
 
 
 async def session(caller: Caller, request: ReadingRequest) -> Json:
-    """Mail, children and owed results change without a commit of the session's own, so they are always read."""
+    """Read a session. Its mail, children and owed results can change without a commit, so they are always read."""
     service, session_id = caller.service, request.session_id
     # Read first, so that a change during the other reads gives the next request another stamp.
     standing = await service.inspection.standing(session_id)
@@ -80,7 +80,7 @@ async def _detail(service: Service, session_id: str, version: int, after: str | 
 
 
 async def history(caller: Caller, request: HistoryRequest) -> Json:
-    """An earlier page."""
+    """An earlier page of the history."""
     return await _page(caller.service, request.session_id, request.through, None)
 
 
@@ -102,9 +102,9 @@ def _linkable(message: Message) -> Message:
 
 
 async def live(caller: Caller, request: LiveRequest) -> Json:
-    """The chunks after a sequence that no commit has. `committed` says that there were others too.
+    """The chunks after a sequence that the history will never show. `committed` says that there were others too.
 
-    The page asks again and again, and holds no stream: a browser has only six connections for all its tabs.
+    The page polls, and holds no stream open: a browser has only six connections for all its tabs.
     """
     chunks: list[JsonObject] = []
     cursor, committed = request.after, False
@@ -115,7 +115,7 @@ async def live(caller: Caller, request: LiveRequest) -> Json:
                 committed |= not isinstance(frame, CaughtUp)
                 break
             cursor = frame.sequence
-            if frame.chunk["type"] in _NEVER_STORED:
+            if frame.chunk["type"] in _ONLY_IN_STREAM:
                 chunks.append({**frame.chunk, "sequence": cursor})
             else:
                 committed = True

@@ -60,9 +60,9 @@ def timeline(
     runs: list[RunInfo], checkpoints: list[Checkpoint], messages: list[Message]
 ) -> Iterator[JsonObject]:
     """Each run's start, its messages and checkpoints in the order of their commits, and its end."""
-    told = _Messages(messages)
+    entries = _MessageEntries(messages)
     if not runs:  # A timer has created the session, and is not due yet.
-        yield from told.through(checkpoints, None)
+        yield from entries.through(checkpoints, None)
         return
     known = {run.run_id for run in runs}
     by_run: dict[str, list[Checkpoint]] = defaultdict(list)
@@ -73,21 +73,21 @@ def timeline(
         facts = {"number": number, "runId": run.run_id}
         start = {"entry": run.entry, "startedAt": record(run.started_at), "takeovers": run.takeovers}
         yield {"type": "run_started", **facts, **start}
-        yield from told.through(by_run[run.run_id], run.started_at)
+        yield from entries.through(by_run[run.run_id], run.started_at)
         if run is runs[-1]:
-            yield from told.up_to(len(messages), run.started_at)
+            yield from entries.up_to(len(messages), run.started_at)
         if run.ended_at is not None:
             seconds = (run.ended_at - run.started_at).total_seconds()
             yield {"type": "run_ended", **facts, **record(run), "seconds": seconds}
 
 
-class _Messages:
-    """Deals out a history in order, timing each reply and result from when its work could begin."""
+class _MessageEntries:
+    """Yields a history's messages as timeline entries, in order, with the seconds that each reply or result took."""
 
     def __init__(self, messages: list[Message]) -> None:
         self._left = deque(enumerate(messages))
-        self._asked: datetime | None = None
-        self._latest: datetime | None = None
+        self._latest_reply_at: datetime | None = None
+        self._latest_message_at: datetime | None = None
 
     def through(self, checkpoints: list[Checkpoint], run_began: datetime | None) -> Iterator[JsonObject]:
         for checkpoint in checkpoints:
@@ -98,13 +98,13 @@ class _Messages:
         while self._left and self._left[0][0] < count:
             _, message = self._left.popleft()
             # A step's calls all run from its reply, and the next reply waits for the slowest.
-            before = self._asked if message.role == "tool" else self._latest
+            before = self._latest_reply_at if message.role == "tool" else self._latest_message_at
             since = max(filter(None, (before, run_began)), default=message.created_at)
             timed = (
                 message.role != "user" and APPENDED not in message.metadata and message.created_at >= since
             )
             seconds = (message.created_at - since).total_seconds() if timed else None
             yield {"type": "message", **record(message), "seconds": seconds}
-            self._latest = max(filter(None, (self._latest, message.created_at)))
+            self._latest_message_at = max(filter(None, (self._latest_message_at, message.created_at)))
             if message.role == "assistant":
-                self._asked = message.created_at
+                self._latest_reply_at = message.created_at
