@@ -32,7 +32,7 @@ _START_PAUSES = (0, 0.2, 1, 3)
 _LONGEST_SOCKET_FOLDER = 85  # With the socket's name, what fits in a sockaddr_un on macOS.
 # Below the range that kernels give to outgoing connections, so none takes a stopped server's port.
 _PORTS = range(15000, 32000)
-# Waits for a line, or for its owner to die however it dies.
+# A shell script that stops a throwaway server and deletes it. It waits until it is sent a line, or its parent dies.
 _JANITOR = 'read -r _; "$1" stop -D "$2/data" -m immediate; rm -rf "$2"'
 
 
@@ -90,7 +90,7 @@ class PostgresServer:
     def _initialise(self) -> None:
         password, unfinished = self.folder / "password", self.folder / "data.unfinished"
         password.write_text(secrets.token_hex(16))
-        _hand_over(password, 0o600)
+        _give_to_server(password, 0o600)
         shutil.rmtree(unfinished, ignore_errors=True)
         options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C"]
         if self._settings.get("fsync") == "off":
@@ -107,7 +107,7 @@ class PostgresServer:
         # A rival may take the port first, or the backends of a killed server may still be leaving.
         for pause in _START_PAUSES:
             time.sleep(pause)
-            # Postgres trusts these whenever some process, any process, has the id that they hold.
+            # Postgres takes these files for a live server's if any process at all has the pid that they hold.
             for stale in (self._data / "postmaster.pid", *self.folder.glob(".s.PGSQL.*")):
                 stale.unlink(missing_ok=True)
             self._configure()
@@ -133,7 +133,7 @@ class PostgresServer:
         }
         lines = ["{} = '{}'\n".format(key, str(value).replace("'", "''")) for key, value in settings.items()]
         (self._data / "helix.conf").write_text("".join(lines))
-        _hand_over(self._data / "helix.conf", 0o600)
+        _give_to_server(self._data / "helix.conf", 0o600)
 
     def _stop(self, mode: str) -> None:
         if not self._is_running():
@@ -170,7 +170,7 @@ class ThrowawayPostgres(PostgresServer):
         folder = _temporary_root() / f"helix-pg-{secrets.token_hex(6)}"
         super().__init__(folder, settings={"fsync": "on" if fsync else "off", **(settings or {})})
         folder.mkdir(mode=0o700)
-        _hand_over(folder, 0o700)
+        _give_to_server(folder, 0o700)
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, "janitor", self.binaries / "pg_ctl", folder],
             stdin=subprocess.PIPE,
@@ -218,10 +218,11 @@ def _make_private(folder: Path) -> None:
             "Set HELIX_DEV_HOME to a folder that it can."
         )
     folder.mkdir(mode=0o700, exist_ok=True)
-    _hand_over(folder, 0o700)
+    _give_to_server(folder, 0o700)
 
 
-def _hand_over(path: Path, mode: int) -> None:
+def _give_to_server(path: Path, mode: int) -> None:
+    """Set a path's mode and, if the server runs under another account, make that account its owner."""
     path.chmod(mode)
     if account := server_account():
         os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)

@@ -58,6 +58,10 @@ def check_id(value: object, what: str) -> str:
     return text
 
 
+def check_session_id(value: object) -> str:
+    return check_id(value, "The session id")
+
+
 def optional_id(value: object, what: str) -> str | None:
     return None if value is None else check_id(value, what)
 
@@ -127,7 +131,7 @@ def explain(error: ValidationError) -> str:
 
 
 def _are_ordinary_numbers(items: list[Any]) -> bool:
-    """A test at C speed, for vectors and tables. NaN, an infinity or a huge integer makes the sum fail it."""
+    """Whether a list holds only finite numbers of ordinary size. It runs at C speed, for vectors and tables."""
     try:
         return set(map(type, items)) <= {int, float} and sum(map(abs, items)) < 1e308
     except OverflowError:
@@ -152,7 +156,7 @@ def _row(names: Iterable[str], values: list[Any]) -> Any:
 
 
 def _is_instance(item: object, module: str, name: str) -> bool:
-    """A library's values can exist only if the app has imported it, so this imports nothing."""
+    """`isinstance` for another library's class, without importing it. If it is not imported, it has no instances."""
     return isinstance(item, getattr(sys.modules.get(module), name, ()))
 
 
@@ -217,19 +221,27 @@ class _Conversion:
                 converted = sorted(converted, key=repr)  # A set's order must not look like a change.
             parent[path[-1]] = self.walk([converted], path[:-1])[0]
 
-    def as_serialized(self, made: Json, plain: Any, told: Json, path: _Path) -> Json:
-        """Take from JSON mode, `told`, what serializers that run only there changed, as when they mask a field."""
-        if made == told:
+    def as_serialized(self, made: Json, plain: Any, serialized: Json, path: _Path) -> Json:
+        """Apply to `made` what JSON-only serializers changed, as when they mask a field.
+
+        `made` is the walk's result, `plain` is pydantic's dump in Python mode, and `serialized` its dump in JSON mode.
+        """
+        if made == serialized:
             return made
         plain = _as_builtin(plain)
-        if isinstance(plain, Mapping) and isinstance(told, dict) and list(made) == list(told):
+        if isinstance(plain, Mapping) and isinstance(serialized, dict) and list(made) == list(serialized):
             pairs = zip(made, plain.values(), strict=True)
-            return {key: self.as_serialized(made[key], item, told[key], (*path, key)) for key, item in pairs}
-        if isinstance(plain, list | tuple) and isinstance(told, list) and len(made) == len(told):
-            return [self.as_serialized(made[at], plain[at], told[at], (*path, at)) for at in range(len(made))]
+            return {
+                key: self.as_serialized(made[key], item, serialized[key], (*path, key)) for key, item in pairs
+            }
+        if isinstance(plain, list | tuple) and isinstance(serialized, list) and len(made) == len(serialized):
+            return [
+                self.as_serialized(made[at], plain[at], serialized[at], (*path, at))
+                for at in range(len(made))
+            ]
         if isinstance(plain, set | frozenset) or (isinstance(plain, float) and not math.isfinite(plain)):
             return made
-        return self.walk([told], path[:-1])[0]
+        return self.walk([serialized], path[:-1])[0]
 
     def leaf(self, item: object, path: _Path, json_mode: Json) -> Json:
         try:
@@ -256,7 +268,3 @@ class _Conversion:
 
     def name(self, path: _Path) -> str:
         return self.what + "".join(f"[{slot}]" if isinstance(slot, int) else f".{slot}" for slot in path[1:])
-
-
-def check_session_id(value: object) -> str:
-    return check_id(value, "The session id")

@@ -109,7 +109,8 @@ def fold(state: Json, patches: Sequence[Patch], conflicts: list[str]) -> Json:
     """Combine patches that were each made against `state`, in order.
 
     Appends all survive and different keys merge. Where two set one value, the later wins and its
-    path is added to `conflicts`, once. That holds when they agree too: two `n += 1` do, and one is lost.
+    path is added to `conflicts`, once. Two patches that set the same new value conflict too: each may be an
+    `n += 1`, and then one is lost.
     """
     folded = state
     found: list[str] = []
@@ -136,12 +137,12 @@ def _merge(base: Json, earlier: Json, later: Json, path: str, conflicts: list[st
         return merged
     if isinstance(earlier, list) and isinstance(later, list):
         return _merge_lists(base if isinstance(base, list) else [], earlier, later, path, conflicts)
-    if _clash(base, earlier, later):
+    if _loses_a_write(base, earlier, later):
         conflicts.append(path)
     return later
 
 
-def _clash(base: Json, earlier: Json, later: Json) -> bool:
+def _loses_a_write(base: Json, earlier: Json, later: Json) -> bool:
     """Whether keeping only `later` may lose a write. Nothing is lost if both only removed the value."""
     return not same(earlier, later) or not (later is _MISSING or same(base, later))
 
@@ -162,7 +163,7 @@ def _merge_lists(
     if shared := _without(taken, _without(taken, taken_later)):
         added = _without(earlier, base) + _without(later, base)
         trimmed = not unmoved and max(len(taken), len(taken_later)) < size  # Neither replaced it or the list.
-        if trimmed and not any(_one_item(old, new) for old in shared for new in added):
+        if trimmed and not any(_are_versions_of(old, new) for old in shared for new in added):
             return _merge_lists(_without(base, shared), earlier, later, path, conflicts)
         if added or not same(earlier, later):
             conflicts.append(path)
@@ -181,14 +182,17 @@ def _merge_lists(
 def _merge_item(base: Json, earlier: Json, later: Json, path: str, conflicts: list[str]) -> Json:
     """Two changes at one index merge only if something shows that both still mean the same item."""
     both_changed = base is not earlier and base is not later
-    if isinstance(base, dict) and both_changed and not _one_item(base, earlier, later):
-        conflicts += [path] if _clash(base, earlier, later) else []
+    if isinstance(base, dict) and both_changed and not _are_versions_of(base, earlier, later):
+        conflicts += [path] if _loses_a_write(base, earlier, later) else []
         return later
     return _merge(base, earlier, later, path, conflicts)
 
 
-def _one_item(old: Json, *versions: Json) -> bool:
-    """Whether these are edits of one object: all keep a value that could tell it from others, if it has any."""
+def _are_versions_of(old: Json, *versions: Json) -> bool:
+    """Whether `versions` are all edits of the object `old`.
+
+    They are if they all keep one of its identifying values, which are its texts and integers, or if it has none.
+    """
     if not all(isinstance(item, dict) for item in (old, *versions)):
         return False
     marks = [key for key, value in old.items() if type(value) in (str, int) and (value or key == "id")]

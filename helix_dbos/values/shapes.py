@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from helix_dbos.errors import InvalidInputError, describe
 from helix_dbos.values.json import Json, JsonObject, dumps, explain, loads, to_json_value
 
-_TWO_EDGED = frozenset({"not", "oneOf", "if", "contains"})
+_NEGATING_KEYWORDS = frozenset({"not", "oneOf", "if", "contains"})
 """The keywords that can refuse a value because a part of their schema accepted it."""
 _MOST_ENCODINGS = 4
 """How deep JSON text may lie within JSON text."""
@@ -54,11 +54,11 @@ class Shape:
 
     @property
     def core_schema(self) -> Any:
-        """What pydantic validates it by. A JSON Schema has only the schema that takes anything."""
+        """The schema that pydantic validates with. For a shape declared as a JSON Schema, it accepts anything."""
         return self._adapter.core_schema if self._adapter else {"type": "any"}
 
     def check_declaration(self) -> None:
-        """Refuse a type without a JSON Schema, or a schema that is none, now and not at its first use."""
+        """Refuse, now and not at first use, a type that has no JSON Schema or a schema that is not valid."""
         from jsonschema import Draft202012Validator, SchemaError, validators
 
         try:
@@ -203,7 +203,7 @@ def _sparing_foreign_patterns(kind: Any) -> Any:
         except re.error:
             skipped += 1
             return
-        if skipped == before or keyword not in _TWO_EDGED:
+        if skipped == before or keyword not in _NEGATING_KEYWORDS:
             yield from errors
 
     extend: Any = validators.extend

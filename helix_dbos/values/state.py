@@ -38,10 +38,10 @@ def load(shape: Shape, stored: JsonObject) -> Any:
     """Return a private, typed copy of stored state."""
     if _is_plain(shape):
         return loads(dumps(stored))  # Its records share their keys, which halves their memory.
-    return _restore_old(shape, _known_part(shape, stored))
+    return _restore_leniently(shape, _known_part(shape, stored))
 
 
-def _restore_old(shape: Shape, value: JsonObject, *, aliases: bool = False) -> Any:
+def _restore_leniently(shape: Shape, value: JsonObject, *, aliases: bool = False) -> Any:
     try:
         return shape.restore(value, aliases=aliases)
     except InvalidInputError:  # A nested model that forbids extras may have met a field that it once had.
@@ -62,8 +62,8 @@ def with_keys(shape: Shape, stored: JsonObject, given: JsonObject) -> JsonObject
     """Like `normalize`, after setting a caller's keys. Those may be field names or aliases."""
     names = _names_by_alias(shape)
     given = {names.get(key, key): value for key, value in given.items()}
-    known = _stored_form(shape, _restore_old(shape, _known_part(shape, stored) | given, aliases=True))
-    shape.restore(known | given, aliases=True)  # What is new gets no such allowance.
+    known = _stored_form(shape, _restore_leniently(shape, _known_part(shape, stored) | given, aliases=True))
+    shape.restore(known | given, aliases=True)  # The caller's keys are checked strictly.
     if unknown := given.keys() - known.keys() - _fields(shape).keys():
         raise InvalidInputError(f"{shape.what} has no field {min(unknown)[:100]!r}.")
     merged: JsonObject = overlay({key: value for key, value in stored.items() if key not in given}, known)
@@ -108,7 +108,9 @@ def _checked(shape: Shape, state: JsonObject, copies: Copies, restore: _Restore)
     if _is_plain(shape):
         return state
     value, copies = _validated(shape, state, copies, restore)
-    return _form(shape, value, state, _untouched(value, copies) if runs_code_on_whole(shape) else copies)
+    return _stored_form_around(
+        shape, value, state, _untouched(value, copies) if runs_code_on_whole(shape) else copies
+    )
 
 
 def _validated(shape: Shape, state: JsonObject, copies: Copies, restore: _Restore) -> tuple[Any, Copies]:
@@ -120,7 +122,7 @@ def _validated(shape: Shape, state: JsonObject, copies: Copies, restore: _Restor
     return restore(shape, state), {}
 
 
-def _form(shape: Shape, value: Any, state: JsonObject, copies: Copies) -> JsonObject:
+def _stored_form_around(shape: Shape, value: Any, state: JsonObject, copies: Copies) -> JsonObject:
     """The stored form of `value`. For the fields in `copies` it is taken from `state`."""
     return _stored_form(shape, value, set(copies) or None) | {name: state[name] for name in copies}
 
@@ -173,7 +175,7 @@ class StateDraft:
         known, spare = _known_part(shape, stored), self._spares.take(shape, stored)
         value, copies = _validated(shape, known, spare | _new_copies(shape, known, spare), load)
         reused = {name: watch for name, watch in copies.items() if name in spare}
-        before = stored if _is_plain(shape) else _form(shape, value, stored, reused)
+        before = stored if _is_plain(shape) else _stored_form_around(shape, value, stored, reused)
         # A new copy cannot stand for the stored field if validation has coerced, filled in or dropped any of it.
         copies = {
             name: watch
@@ -194,7 +196,7 @@ class StateDraft:
             return []
         shape, stored = self._shape, self._stored
         copies = _untouched(self._value, self._copies) if type(self._value) is self._type else {}
-        before, after = self._as_read(copies), _form(shape, self._value, stored, copies)
+        before, after = self._as_read(copies), _stored_form_around(shape, self._value, stored, copies)
         patch = diff(before, after)
         if patch and (checked := _checked(shape, after, copies, Shape.restore)) != after:
             patch = diff(before, checked)  # Validation coerced, sorted or filled in some of it.

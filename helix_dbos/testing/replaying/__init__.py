@@ -18,10 +18,12 @@ __all__ = ["Difference", "replay"]
 async def replay(
     helix: Helix, document: Mapping[str, Any], agent: Agent[Any, Any] | str
 ) -> Difference | None:
-    """Put a document of `export` through today's agent, and return the first difference, or `None`.
+    """Put a document from `export` through today's agent, and return the first difference, or `None`.
 
-    The replies and results are the recorded ones, so no model, tool or hook is called. `helix` gives the `deps`, and
-    any agent that is known only by its name. If nothing differs but something could not be checked, this raises
+    The recorded replies and results are used, so no model, tool or hook is called. `helix` supplies the `deps`, and
+    any agent that is given only by name.
+
+    If nothing differs but something could not be checked, this raises a `HelixError` with the code
     `framework_replay_unsupported`.
     """
     if not isinstance(helix, Helix):

@@ -16,7 +16,7 @@ _ANY_MODEL = ModelCapabilities(forced_tool_choice=True, native_output=True, recu
 
 
 class Agents:
-    """An agent that the replayed one leads to is preferred to its namesake in the `Helix`."""
+    """Finds agents by name. One that the replayed agent refers to wins over one of the same name in the `Helix`."""
 
     def __init__(
         self, listed: Mapping[str, Agent[Any, Any]], deps: object, connections: AsyncExitStack
@@ -41,9 +41,9 @@ class Agents:
         known = {**self._listed, **self._reached}
         if (agent := known.get(name)) is None:
             return None
-        for missing in sorted(set(agent._handoff_names) - known.keys()):
+        if missing := set(agent._handoff_names) - known.keys():
             raise InvalidInputError(
-                f"Agent '{name}' hands off to '{missing}', which is not defined here. "
+                f"Agent '{name}' hands off to '{min(missing)}', which is not defined here. "
                 "Pass that Agent to Helix(agents=[...])."
             )
         loaded = loaded_agent(agent, known)

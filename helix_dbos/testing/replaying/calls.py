@@ -22,7 +22,7 @@ from helix_dbos.values.json import JsonObject
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedCall:
-    """What became of a call. A fork has its source's messages but not its questions, so both are read."""
+    """What became of a call. It is read from messages as well as questions, since a fork copies only messages."""
 
     call: ToolCall
     result: Message | None
@@ -32,14 +32,12 @@ class RecordedCall:
     asked_client: bool
     edit: JsonObject
     checked: bool
-    """False if its step ended, or still waits, before the call's turn."""
+    """Whether the recorded run got as far as checking this call. Its step may have ended or paused first."""
 
     @staticmethod
     def of(recording: Recording, call: ToolCall) -> "RecordedCall":
-        result, question = (
-            recording.results.get(call.tool_call_id),
-            recording.questions.get(call.tool_call_id),
-        )
+        result = recording.results.get(call.tool_call_id)
+        question = recording.questions.get(call.tool_call_id)
         notes = result.metadata if result else {}
         synthetic, kind = notes.get(SYNTHETIC, {}), question and question.kind
         cause = synthetic.get("kind")
@@ -75,7 +73,7 @@ async def check_call(
     states: Sequence[JsonObject],
     state_after: JsonObject,
 ) -> None:
-    """`states` are those that the call may have begun from."""
+    """Check a recorded call against today's tool. `states` are the states that the call may have begun from."""
     call, refused = recorded.call, recorded.cause == "invalid_call"
     if call.problem is not None or not recorded.checked:
         return

@@ -12,7 +12,7 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Difference:
-    """Where today's agent parts from a recorded session. `position` is an index into that session's messages."""
+    """Where today's agent differs from a recorded session. `position` is an index into that session's messages."""
 
     kind: Kind
     session_id: str

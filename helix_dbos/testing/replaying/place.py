@@ -16,7 +16,7 @@ from helix_dbos.testing.replaying.recording import Recording
 
 @dataclass(kw_only=True)
 class Place:
-    """`session` is the recording as it stood just before the message that is being checked."""
+    """A point in a replay. `session` is the recording as it stood just before the message being checked."""
 
     recording: Recording
     session: Session
@@ -34,7 +34,7 @@ class Place:
         raise Differs(Difference(kind=kind, **where, position=self.session.history.end, detail=detail))
 
     def cannot_check(self, why: str) -> None:
-        """The replay goes on, since a later difference says more than this does."""
+        """Note something that cannot be checked. The replay goes on, since it may still find a real difference."""
         where = f"message {self.session.history.end} of session '{self.session.id}'"
         self.unchecked.append(f"{where} cannot be checked. {why}")
 

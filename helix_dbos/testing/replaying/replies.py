@@ -40,7 +40,7 @@ async def check_reply_guards(place: Place, reply: Message, *, forced: bool) -> N
 
 
 def check_ending(place: Place, reply: Message, *, forced: bool) -> None:
-    """Whether a reply with no calls ends its turn as it did."""
+    """Check that a reply with no calls ends its turn as it did, and with the same output."""
     position, run = place.session.history.end, place.recording.runs.get(reply.run_id or "")
     ending = conclusion([reply], place.agent.completion, forced=forced)
     if run is None or run.status != "completed" or run.reply_position != position:
@@ -52,7 +52,7 @@ def check_ending(place: Place, reply: Message, *, forced: bool) -> None:
 
 
 async def check_given_output(place: Place, call: ToolCall, output: Json, result: Message) -> None:
-    """The arguments of `__finish__` are the output before any guard, so all that a guard did can be compared."""
+    """Check an output given to `__finish__`. The call has it as it was before any guard, so all can be compared."""
     if OUTPUT in result.metadata:
         recorded = f"accepted as {result.tool_result.result!r}"
     elif result.metadata.get(SYNTHETIC, {}).get("kind") == REVISED:
@@ -77,7 +77,7 @@ async def check_given_output(place: Place, call: ToolCall, output: Json, result:
 
 
 async def check_returned_output(place: Place, result: Message, state: JsonObject) -> None:
-    """A finishing tool's result is stored only as the guards left it."""
+    """Check a finishing tool's result, which is stored only as the guards left it."""
     output, completion = result.tool_result.result, place.agent.completion
     try:
         if completion is not None:

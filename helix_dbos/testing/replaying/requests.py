@@ -22,7 +22,7 @@ _OTHER_CONTEXT = "The session had another context then, and only its latest is s
 
 
 async def todays_request(place: Place, toolbox: Toolbox, demand: Message | None = None) -> ModelRequest:
-    """The request before its guards. Only they read its messages, so without them it has none."""
+    """The request that today's agent would make, before its guards. It has messages only if a guard reads them."""
     agent = place.agent
     instructions = agent.definition.instructions
     if not isinstance(instructions, str):
@@ -57,7 +57,10 @@ async def _messages(place: Place, demand: Message | None) -> Sequence[Message]:
 
 
 def compare_digests(place: Place, request: ModelRequest, toolbox: Toolbox, recorded: AskedWith) -> bool:
-    """Returns false if they differ in a way that the session's earlier context may explain."""
+    """Return whether the instructions and tools are the recorded ones.
+
+    A mismatch ends the replay, unless an earlier context of the session could explain it. Then this returns false.
+    """
     agent = place.agent.definition
     other_context = recorded.context not in (None, fingerprint(place.session.context))
     found: list[tuple[Kind, str, bool]] = []
@@ -92,10 +95,8 @@ async def check_request_guards(place: Place, request: ModelRequest, reply: Messa
         guarded = await guarded_request(place.guards, request)
     except HelixError as error:
         place.differs("guard", f"The recorded request was sent. {error.message}")
-    today, recorded = (
-        of_guarding(place.session.history.messages, request, guarded),
-        reply.metadata.get(GUARDED_REQUEST),
-    )
+    today = of_guarding(place.session.history.messages, request, guarded)
+    recorded = reply.metadata.get(GUARDED_REQUEST)
     if not compare or today == recorded:
         return
     if today is None:

@@ -23,12 +23,12 @@ from helix_dbos.testing.replaying.requests import check_request_guards, compare_
 from helix_dbos.tools import FINISH, Delegate, Tool
 from helix_dbos.values.state import normalize
 
-_FRESH_STEPS = ("start", "resume", "retry", "fork")
+_KINDS_THAT_RESET_STEPS = ("start", "resume", "retry", "fork")
 """After a checkpoint of one of these kinds, the model may have `max_steps` more."""
 
 
 class SessionReplay:
-    """`requests` counts those that have been compared."""
+    """The replay of one session. `requests` counts the model requests that it has compared."""
 
     def __init__(
         self, recording: Recording, agent: LoadedAgent, agents: Agents, unchecked: list[str]
@@ -66,6 +66,7 @@ class SessionReplay:
         await self._pass_points()
 
     def _is_demand(self, message: Message) -> bool:
+        """Whether this is the hidden message with which the runtime demanded an output."""
         with_its_reply = (
             self._points[0].kind == "reply" and self._points[0].message_count == self._session.history.end + 2
         )
@@ -76,12 +77,9 @@ class SessionReplay:
         session = self._session
         while self._points and self._points[0].message_count <= session.history.end:
             point = self._points.popleft()
-            session.state, session.run_id, session.progress = (
-                point.state,
-                point.run_id,
-                Progress(step=point.step),
-            )
-            if point.kind in _FRESH_STEPS:
+            session.state, session.run_id = point.state, point.run_id
+            session.progress = Progress(step=point.step)
+            if point.kind in _KINDS_THAT_RESET_STEPS:
                 self._turn_steps = 0
             if point.kind == "failed":
                 await self._check_failure(point)
@@ -179,11 +177,10 @@ class SessionReplay:
                 await self._replay_child(reply, call, tool)
 
     async def _replay_child(self, reply: Message, call: ToolCall, tool: Tool | None) -> None:
-        """A remote agent has no session here, and nor has a child of a fork's source. Their results stand."""
+        """Replay the call's child, if the document has it. It lacks remote children, and those of a fork's source."""
         place = self._place
-        if (
-            child := self._recording.children.get(child_id(self._session.id, reply, call.tool_call_id))
-        ) is None:
+        child = self._recording.children.get(child_id(self._session.id, reply, call.tool_call_id))
+        if child is None:
             return
         companions = [one.name for one in place.agent.definition.companions]
         if isinstance(tool, Delegate):
