@@ -131,7 +131,7 @@ async def test_a_replica_that_leaves_does_not_cut_a_wait_short(serve, web, sql):
     sql(
         "INSERT INTO helix.agent_replicas VALUES (gen_random_uuid(), now() - interval '1 hour', 2, 'gone', '{}')"
     )
-    await eventually(lambda: not sql("SELECT FROM helix.agent_replicas WHERE version = 'gone'"))
+    await eventually(lambda: not sql("SELECT 1 FROM helix.agent_replicas WHERE version = 'gone'"))
     assert sql("SELECT guarded_due_at FROM helix.agent_sessions") == due
 
 
