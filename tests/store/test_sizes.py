@@ -4,6 +4,7 @@ from sqlalchemy import text
 from helix_dbos import (
     POSTGRES_MAX_JSONB_BYTES,
     Agent,
+    HelixError,
     Hooks,
     StateSizeExceededError,
     StoreLimits,
@@ -11,7 +12,8 @@ from helix_dbos import (
     client_tool,
     tool,
 )
-from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.session import sizes
+from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
 
@@ -83,6 +85,19 @@ async def test_a_transactional_tool_whose_write_is_refused_rolls_back(serve, sql
     helix = await serve(agent := agent_calling(*calls, tools=[writer(transactional=True)]), limits=STAGED)
     assert (await helix.run(agent, "go")).text == "done"
     assert sql("SELECT * FROM effects") == [("small",)]
+
+
+async def test_a_transactional_tool_whose_result_is_too_large_rolls_back(serve, sql):
+    @tool(transactional=True)
+    async def book(ctx: ToolContext):
+        await ctx.db.execute(text("INSERT INTO effects VALUES ('booked')"))
+        return "x" * 3000
+
+    sql("CREATE TABLE effects (key text)")
+    helix = await serve(agent_calling("book", tools=[book]), limits=StoreLimits(max_message_bytes=2000))
+    assert (await helix.run("agent", "go", session_id="s")).text == "done"
+    [row] = await tool_rows(helix, "s")
+    assert ("over the 2000-byte" in row.text, sql("SELECT * FROM effects")) == (True, [])
 
 
 async def test_an_approved_tool_that_would_overfill_the_state_fails_alone(serve, sql):
@@ -271,6 +286,15 @@ def test_a_value_known_not_to_fit_postgres_is_refused_before_it_is_sent():
         assert refusal.value.limit_bytes == POSTGRES_MAX_JSONB_BYTES == 2**28 - 1
 
 
+def test_an_object_with_more_keys_than_postgres_takes_is_refused_before_it_is_sent(monkeypatch):
+    for limit in ("_MAX_ARRAY_ITEMS", "_MAX_OBJECT_KEYS"):
+        monkeypatch.setattr(sizes, limit, 2)  # The real one would take a gigabyte.
+    measured = SizeCheck("It", "stage", "s")
+    assert measured.jsonb([{"a": 1, "b": 2}], None)
+    with pytest.raises(StateSizeExceededError):
+        measured.jsonb([{"a": 1, "b": 2, "c": 3}], None)
+
+
 def numbers(ctx: ToolContext, key: str, millions: int):
     """Two bytes a number as JSON, and twelve as jsonb."""
     ctx.state[key] = [[1] * 1_000_000] * millions
@@ -291,6 +315,29 @@ async def test_a_write_that_postgres_itself_refuses_is_a_failed_row_and_the_run_
     )
     assert facts["sizeBytes"] < facts["limitBytes"] == POSTGRES_MAX_JSONB_BYTES
     assert "Postgres cannot hold" in row.text and "over the" not in row.text
+
+
+@pytest.mark.parametrize(
+    ("sqlstate", "words", "code"),
+    [
+        ("54000", "die Gesamtgröße ist zu groß", "state_size_exceeded"),
+        ("23514", "total size of jsonb array elements exceeds the maximum", "state_store_rejected"),
+    ],
+)
+async def test_postgres_refusal_is_known_by_its_sqlstate_whatever_it_says_and_is_not_retried(
+    serve, sql, sqlstate, words, code
+):
+    sql(f"""
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM nextval('public.tries'); RAISE '{words}' USING ERRCODE = '{sqlstate}'; END $$;
+        CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON helix.agent_states FOR EACH ROW EXECUTE FUNCTION refuse()
+    """)
+    helix = await serve("agent", worker=False)
+    with pytest.raises(HelixError) as refusal:
+        await helix.start("agent", "go", state={"big": "x" * (ALWAYS_FITS_BYTES + 1)})
+    assert (refusal.value.code, refusal.value.retryable) == (code, False)
+    assert sql("SELECT last_value, is_called FROM tries") == [(1, True)]
 
 
 @pytest.mark.timeout(600)

@@ -1,15 +1,19 @@
+import base64
 import json
 import math
 import os
+import pickle
 import random
+import sys
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from helix_dbos import Agent, Helix, InvalidInputError, RunStartRejectedError, ToolContext, tool
+from helix_dbos import Agent, Helix, InvalidInputError, RunStartRejectedError, StoreLimits, ToolContext, tool
 from helix_dbos.session.codec import from_jsonb, to_jsonb
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling, all_chunks, history, streamed_text, tool_rows
+from tests.support.waiting import eventually
 
 AWKWARD = [
     "a\x00b",
@@ -64,6 +68,66 @@ async def test_awkward_text_reads_back_equal_wherever_it_is_put(serve):
     assert (await helix.sessions(metadata={AWKWARD[0]: [1e23]}, user_id=session_id)).items == [info]
 
 
+async def test_a_staged_result_keeps_its_key_order_for_another_process(app):
+    found = {"zebra": 1, "a": {"long key": 2, "b": 3}}
+    tools = [tool(lambda: found, name="find"), tool(lambda: 0, name="pay", requires_approval=True)]
+    agent = agent_calling("find", Call("pay", id="p"), tools=tools)
+    async with app(agents=[agent]) as helix:
+        await helix.run(agent, "go", session_id="s")
+    async with app(agents=[agent]) as helix:
+        [staged] = (await helix.snapshot("s")).staged
+        await helix.approve("s", "p")
+        await helix.result("s")
+    assert staged.text == agent.model.requests[-1].messages[2].text == '{"zebra":1,"a":{"long key":2,"b":3}}'
+
+
+async def test_a_value_that_names_code_is_only_data_and_dbos_rows_hold_no_pickle(serve, web, sql):
+    value = {
+        "tagged": {"__class__": "this.s", "__module__": "this", "py/object": "this.s", "type": "this.s"},
+        "pickled": base64.b64encode(pickle.dumps(Report(), 0).replace(__name__.encode(), b"this")).decode(),
+    }
+
+    def keep(ctx: ToolContext):
+        ctx.state.update(value)
+        return value
+
+    helix = await serve(agent_calling("keep", tools=[keep]))
+    await helix.run("agent", "go", session_id="s", context=value)
+    [row] = await tool_rows(web, "s")
+    assert (
+        row.tool_result.result == (await web.result("s")).state == (await web.session("s")).context == value
+    )
+    assert "this" not in sys.modules
+    await eventually(lambda: sql("SELECT 1 FROM helix.workflow_status WHERE status = 'SUCCESS'"))
+    for table in ("workflow_status", "operation_outputs"):
+        assert sql(f"SELECT DISTINCT serialization FROM helix.{table}") == [("portable_json",)]
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize("where", ["tool", "model"])
+async def test_a_failure_is_recorded_whatever_it_contains(serve, web, where):
+    failures = {"odd": ValueError("\x00\ud800\\u0000" * 100_000), "mute": Unspeakable()}
+
+    def fail(ctx: ToolContext):
+        raise failures[ctx.session_id]
+
+    def broken(messages):
+        raise failures[messages[0].text]
+
+    model = ScriptedModel(broken if where == "model" else [Reply(calls=[Call("fail")]), Reply("done")])
+    limits = StoreLimits(max_message_bytes=1000, max_state_bytes=1000)
+    helix = await serve(Agent("agent", model=model, tools=[fail]), limits=limits)
+    for name, failure in failures.items():
+        await helix.run("agent", name, session_id=name)
+        result, rows = await web.result(name), await tool_rows(web, name)
+        assert result.status == ("failed" if where == "model" else "completed")
+        assert type(failure).__name__ in (result.error.message if result.error else rows[0].text)
+
+
 async def test_lone_surrogates_and_nan_become_valid_json(serve, sql):
     script = [Reply(calls=[Call("stats")]), Reply(["cut \ud83d", "\ude00 and \ud83d"])]
     stats = tool(lambda: {"mean": math.nan, "text": "ok \ud83d"}, name="stats")
@@ -103,6 +167,13 @@ async def test_a_bad_session_id_is_refused_before_any_write(serve, sql, session_
     helix = await serve("a", worker=False)
     with pytest.raises(InvalidInputError, match="session id"):
         await helix.start("a", "hi", session_id=session_id)
+    assert sql("SELECT count(*) FROM helix.agent_sessions") == [(0,)]
+
+
+@pytest.mark.parametrize("option", ["state", "context", "metadata"])
+async def test_json_that_nests_too_deep_is_refused_before_any_write(web, sql, option):
+    with pytest.raises(InvalidInputError, match="100 levels"):
+        await web.start("a", "hi", **{option: {"deep": json.loads("[" * 100 + "]" * 100)}})
     assert sql("SELECT count(*) FROM helix.agent_sessions") == [(0,)]
 
 
