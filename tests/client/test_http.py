@@ -177,6 +177,13 @@ async def test_a_stream_that_does_not_finish_never_looks_finished(ending, error)
     assert seen == ["a"]
 
 
+async def test_a_rewind_whose_cleanup_left_the_reader_no_gap_is_no_truncation():
+    rewind = 'id: 2\nevent: rewound\ndata: {"atStep":1,"atSequence":0,"minSequence":1}\n\n'
+    body = CHUNK + rewind + 'event: end\ndata: {"status":"completed"}\n\n'
+    async with site_of(answering(Response(body, media_type="text/event-stream"), [])) as site:
+        assert [chunk.type async for chunk in site.client.stream("s")] == ["text_delta", "rewound"]
+
+
 @pytest.mark.parametrize(
     "url", ["", "localhost:8000", "ftp://host", "http://host?a=b", "http://host/\ud800", None]
 )

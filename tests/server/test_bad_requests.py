@@ -2,10 +2,12 @@ import asyncio
 import json
 from urllib.parse import urlsplit
 
+import httpx
 import psycopg
 import pytest
 
-from tests.server.desk import SECRETS
+from helix_dbos import TransportError
+from tests.server.desk import LEAK, SECRETS, authenticate, site_of
 from tests.server.routes import POSTS, READS, RESUME, ROUTES, SEND, START, SUBMIT, refusal
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -63,6 +65,15 @@ async def test_an_oversized_body_is_refused_before_it_ends(site, rest):
     writer.close()
 
 
+@pytest.mark.parametrize(("over", "status"), [(0, 200), (1, 413)])
+async def test_a_body_may_have_ten_megabytes_by_default(helix, sid, over, status):
+    body = with_extra(START, sid, b"1").ljust(10 * 1024 * 1024 + over)
+    app = httpx.ASGITransport(helix.asgi(authenticate=authenticate))
+    async with httpx.AsyncClient(transport=app, base_url="http://localhost") as http:
+        response = await http.post(START.path, content=body, headers=JSON | {"x-user": "u1"})
+    assert response.status_code == status
+
+
 @pytest.mark.parametrize("route", ROUTES, ids=str)
 async def test_a_bad_session_id_is_refused(site, writes, route):
     before = writes()
@@ -84,6 +95,17 @@ async def test_an_untyped_exception_is_a_500_that_tells_nothing(site, sid, caplo
     assert refusal(response) == (500, "framework_internal_error")
     assert not any(secret in response.text for secret in SECRETS)
     assert "hunter2" in caplog.text
+
+
+async def test_a_typed_failure_keeps_its_code_and_is_scrubbed_and_cut(helix, sid):
+    def authorize(access):
+        raise TransportError(f"{'No. ' * 10}{LEAK}\n\n{'Try again. ' * 50}")
+
+    async with site_of(helix.asgi(authenticate=authenticate, authorize=authorize)) as site:
+        response = await START.send(site, sid)
+    assert refusal(response, sid) == (503, "transport_error")
+    assert response.json()["error"].startswith("No. ")
+    assert not any(secret in response.text for secret in SECRETS)
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=str)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from datetime import timedelta
 
 import psycopg
 import pytest
@@ -19,8 +20,21 @@ from helix_dbos import (
 )
 from helix_dbos.errors import OUTCOME_UNKNOWN_HINT
 from helix_dbos.testing import CuttingProxy, ScriptedModel
+from tests.server.chat.desk import user
 from tests.server.desk import authenticate, desk, site_of
-from tests.server.routes import ENTRIES, READS, RESUME, RETRY, ROUTES, START, STOPS, SUBMIT, WITHDRAW, refusal
+from tests.server.routes import (
+    ENTRIES,
+    READS,
+    RESUME,
+    RETRY,
+    ROUTES,
+    SEND,
+    START,
+    STOPS,
+    SUBMIT,
+    WITHDRAW,
+    refusal,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 COMMIT, READ_BACK, STOP = b"agent_commit_v1", b"agent_read_back_v1", b"agent_request_stop_v1"
@@ -129,6 +143,18 @@ async def test_an_unknown_outcome_is_a_500_that_says_so(site, helix, link, armed
         assert await runs_since_prepared(helix, route, sid) == 1
 
 
+@pytest.mark.parametrize("path", ["/send", "/withdraw", "/chat"])
+async def test_an_unknown_outcome_of_mail_or_a_chats_message_says_so_too(site, helix, link, armed, sid, path):
+    await SEND.prepare(helix, sid)
+    await helix.send("desk", "later", session_id=sid, at=timedelta(days=1), key="follow-up")
+    write = b"agent_withdraw_v1" if path == "/withdraw" else b'"attempt":"'
+    armed += [link.cut(write, times=None), link.cut(READ_BACK, times=None)]
+    bodies = {route.path: {"sessionId": sid, **route.body} for route in (SEND, WITHDRAW)}
+    response = await site.http.post(path, json=bodies.get(path, {"id": sid, "message": user("hello")}))
+    assert refusal(response, sid) == RE_READ
+    assert response.json()["error"].startswith(OUTCOME_UNKNOWN_HINT)
+
+
 async def test_an_unknown_outcome_names_the_session_that_the_server_chose(site, helix, link, armed):
     armed += [link.drop_reply(COMMIT), link.cut(READ_BACK, times=None)]
     response = await site.http.post("/start", json=START.body)
@@ -175,9 +201,10 @@ async def test_the_client_raises_what_the_server_said_of_a_write(site, helix, li
         (START, {"message": "x" * 3000}, "append"),
         (START, {"state": {"notes": "x" * 3000}}, "state"),
         (RESUME, {"message": "x" * 3000}, "append"),
+        (SEND, {"message": "x" * 3000}, "append"),
         (SUBMIT, {"approved": False, "reason": "x" * 3000}, "state"),
     ],
-    ids=["start", "start with state", "resume", "submit"],
+    ids=["start", "start with state", "resume", "send", "submit"],
 )
 async def test_an_oversized_write_is_a_413_with_its_sizes(site, helix, sid, route, changes, cause):
     await route.prepare(helix, sid)
@@ -187,6 +214,15 @@ async def test_an_oversized_write_is_a_413_with_its_sizes(site, helix, sid, rout
     assert body.pop("error") and body.pop("sizeBytes") > 3000
     assert body == {"code": "state_size_exceeded", "retryable": False, "cause": cause, "limitBytes": 2000}
     assert (await route.send(site, sid)).status_code == 200
+
+
+async def test_an_oversized_chat_message_is_a_413_with_its_sizes_and_no_stream(site, helix, sid):
+    await RESUME.prepare(helix, sid)
+    response = await site.http.post("/chat", json={"id": sid, "message": user("x" * 3000)})
+    body = response.json()
+    assert (response.status_code, response.headers["x-session-id"]) == (413, sid)
+    assert body.pop("error") and body.pop("sizeBytes") > 3000
+    assert body == {"code": "state_size_exceeded", "retryable": False, "cause": "append", "limitBytes": 2000}
 
 
 async def test_the_client_raises_a_size_error_with_its_fields(site, sid):

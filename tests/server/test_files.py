@@ -74,6 +74,17 @@ async def test_the_owner_lists_and_downloads_and_nobody_else_does(helix, site):
     assert [(await get(site, path, name=NAME)).status_code for path in ("file", "files")] == [404, 404]
 
 
+@pytest.mark.parametrize(("may_read", "status"), [(True, 200), (False, 404)])
+async def test_a_download_needs_the_right_to_read_and_no_other(helix, may_read, status):
+    await helix.run("agent", PAGE, session_id="s", user_id="u2")
+    app = helix.asgi(
+        authenticate=authenticate, authorize=lambda access: (access.action == "read") == may_read
+    )
+    async with site_of(app) as site:
+        response = await site.http.get("/file", params={"sessionId": "s", "name": NAME})
+    assert (response.status_code, response.text == PAGE) == (status, may_read)
+
+
 async def test_a_browser_saves_a_page_and_does_not_run_it(helix, site):
     await helix.run("agent", PAGE, session_id="s")
     address = site.http.build_request("GET", "/open/file", params={"sessionId": "s", "name": NAME}).url

@@ -17,7 +17,7 @@ from helix_dbos.server.responses import EventStream
 from helix_dbos.session.turns import turns_of
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.wire.replay import replay_ending, replay_steps
-from helix_dbos.wire.sse import HEARTBEAT
+from helix_dbos.wire.sse import HEARTBEAT, EventDecoder
 from tests.server.desk import authenticate, released, site_of
 from tests.support.agents import streamed_text
 from tests.support.programs import require
@@ -106,6 +106,45 @@ async def test_a_reader_who_attaches_again_stays_on_its_own_run(site, helix, sid
 async def test_last_event_id_wins_over_the_query(site, sid):
     await site.client.run("desk", "hello", session_id=sid)
     assert (await site.events(sid, fromSequence=0, headers={"Last-Event-ID": "2"}))[0].id == "3"
+
+
+async def test_caught_up_follows_the_backlog_and_gives_its_head(site, sid):
+    run = await site.client.start("desk", f"wait {sid}", session_id=sid)
+    async for chunk in run.stream():
+        if chunk.type == "text_delta":
+            break
+    decoder, events = EventDecoder(), []
+    async with site.http.stream("GET", "/sse", params={"sessionId": sid}) as response:
+        async for piece in response.aiter_bytes():
+            events += decoder.feed(piece)
+            if any(event.name == "caught-up" for event in events):
+                released[sid].set()
+    backlog, caught_up, live = events[:3]
+    assert [json.loads(event.data)["chunk"]["delta"] for event in (backlog, live)] == ["first ", "second"]
+    assert (caught_up.name, json.loads(caught_up.data)) == ("caught-up", {"head": 1})
+
+
+async def test_each_kind_of_chunk_has_its_own_keys_on_the_wire(site, sid):
+    sent = {}
+    for message in ("note", "query", "delegate", "refund"):
+        await site.client.run("desk", message, session_id=sid)
+        for event in await site.events(sid):
+            if event.name == "chunk":
+                chunk = json.loads(event.data)["chunk"]
+                assert chunk.keys() >= {"agentId", "agentType", "step", "timestamp"}
+                sent.setdefault(chunk["type"], set()).update(chunk)
+    promised = {
+        "text_delta": {"delta"},
+        "tool_start": {"toolCallId", "toolName", "arguments"},
+        "tool_end": {"toolCallId", "success", "result", "error"},
+        "tool_approval_request": {"toolCallId", "toolName", "arguments"},
+        "state_patch": {"patches"},
+        "subagent_start": {"subSessionId"},
+        "subagent_end": {"subSessionId", "success"},
+        "custom": {"name", "data"},
+        "step_committed": set(),
+    }
+    assert {kind: sent[kind] & keys for kind, keys in promised.items()} == promised
 
 
 async def test_a_reload_in_the_second_turn_shows_each_reply_once(site, sid):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,6 +58,20 @@ def test_an_event_that_the_body_ends_inside_is_not_given():
 def test_a_rewind_is_its_own_event_with_its_sequence_as_id():
     expected = b'id: 2\nevent: rewound\ndata: {"agentId":"s","atStep":1,"atSequence":0}\n\n'
     assert encode_frame(FRAMES[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("frame", "name", "keys"),
+    [
+        (FRAMES[3], "truncated", {"floor", "errorDetail"}),
+        (FRAMES[4], "fail", {"error", "errorDetail", "recoverable"}),
+        (FRAMES[7], "end", {"status", "output", "state", "usage"}),
+    ],
+    ids=["truncated", "fail", "end"],
+)
+def test_a_terminal_frame_has_its_name_and_keys(frame, name, keys):
+    [event] = EventDecoder().feed(encode_frame(frame))
+    assert event.name == name and json.loads(event.data).keys() >= keys
 
 
 def test_an_event_from_a_later_version_is_skipped():
