@@ -314,6 +314,22 @@ async def test_an_idle_replica_asks_the_same_however_many_agents_it_knows(url, s
         assert (dbos, len(statements) <= 30) == ([], True)
 
 
+async def test_an_idle_replica_asks_the_same_however_many_tenants_it_has_served(serve, statements):
+    async def at_rest():
+        await eventually(lambda: not helix._service.reads.worker.held)
+        statements.clear()
+        await eventually(lambda: len(sent_with(statements, "AS waiting")) >= 6)
+        return len(statements), len(asyncio.all_tasks())
+
+    helix = await serve(Agent("agent", model=lambda ctx: ScriptedModel([Reply("Hello.")])))
+    await helix.run("agent", "hi", tenant_id="first")
+    asked, tasks = await at_rest()
+    await asyncio.gather(*(helix.run("agent", "hi", tenant_id=str(n)) for n in range(50)))
+    await at_rest()
+    asked_now, tasks_now = await at_rest()
+    assert asked_now < asked + 25 and tasks_now < tasks + 25
+
+
 async def test_any_number_of_waiting_readers_are_served_by_the_same_few_rows(url, web, statements):
     runs = [await web.start("echo", str(number)) for number in range(300)]
 

@@ -70,6 +70,29 @@ async def test_old_chunks_expire_and_the_history_and_later_runs_stay(helix, heli
     assert len(await history(helix, "s")) == 6
 
 
+async def test_an_idempotency_key_outlives_its_runs_chunks_and_workflow(helix, web, url):
+    first = await helix.run("echo", "one", session_id="s", idempotency_key="k")
+    await workflows_ended(url)
+    await helix._runtime.retention.expire(NOW)
+    assert count(url, "helix.agent_chunks") == count(url, "helix.workflow_status") == 0
+    assert await web.run("echo", "one", session_id="s", idempotency_key="k") == first
+
+
+async def test_by_default_an_old_workflow_and_an_old_signal_expire_and_new_ones_stay(helix, url):
+    runs = {name: (await helix.run("echo", name)).run_id for name in ("old", "new")}
+    for key in runs:
+        await helix.signal(key)
+    await workflows_ended(url)
+    earlier = "created_at = created_at - %s, updated_at = updated_at - %s, completed_at = completed_at - %s"
+    week = WEEK // timedelta(milliseconds=1)
+    sql(url, f"UPDATE helix.workflow_status SET {earlier} WHERE workflow_uuid ~ %s", *[week] * 3, runs["old"])
+    sql(url, "UPDATE helix.agent_signals SET created_at = created_at - %s WHERE key = 'old'", WEEK)
+    await helix._runtime.retention.expire()
+    [kept] = column(url, "SELECT workflow_uuid FROM helix.workflow_status")
+    assert runs["new"] in kept
+    assert [await helix.signal(key) for key in runs] == [True, False]
+
+
 async def test_passes_on_two_replicas_share_the_work_and_spare_a_live_run(helix, helix_database_url, gate):
     live = await helix.start(gate.agent, "go")
     await asyncio.gather(*(helix.run("echo", "hi") for _ in range(120)))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helix_dbos import Helix, InvalidInputError, QueueLimits, ToolContext
+from helix_dbos import Helix, InvalidInputError, QueueLimits, RunStartRejectedError, ToolContext
 from helix_dbos.testing import Call
 from tests.support.agents import agent_calling
 from tests.support.deployments import results
@@ -29,6 +29,15 @@ async def test_children_forks_later_turns_and_on_result_have_the_sessions_tenant
     await helix.run(agent, "and again", session_id=fork)
     await eventually(lambda: len(delivered) == 3)
     assert seen == delivered == ["acme"] * 3
+
+
+async def test_a_session_with_no_tenant_cannot_be_given_one(serve):
+    helix = await serve(echo())
+    await helix.run("echo", "hi", session_id="s")
+    for verb in (helix.start, helix.send):
+        with pytest.raises(RunStartRejectedError, match="tenant"):
+            await verb("echo", "again", session_id="s", tenant_id="acme")
+    assert (await helix.session("s")).tenant_id is None
 
 
 async def test_a_tick_starts_a_session_of_its_schedules_tenant(serve, sql):

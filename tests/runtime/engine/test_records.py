@@ -1,13 +1,15 @@
 """What DBOS's own tools show of a run."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 from dbos import DBOS
 
-from helix_dbos import Hooks
+from helix_dbos import Hooks, WaitFor
 from helix_dbos.runtime.engine import functions
-from tests.support.scripts import Team, ask, plan
+from tests.support.schedules import NOT_SOON, tick
+from tests.support.scripts import Team, ask, obedient, plan
 from tests.support.waiting import eventually
 
 
@@ -74,3 +76,30 @@ async def test_every_run_is_opened_by_the_decorated_function(serve, sql, monkeyp
     runs = [entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")]
     assert set(runs) == {"start", "resume", "retry", "answer", "fork"}
     assert len([record for record in entries if not record.get("started", {}).get("repeated")]) == len(runs)
+
+
+async def test_mail_timers_signals_and_ticks_open_their_runs_by_it_too(serve, url, sql, monkeypatch):
+    opened, entry = set(), functions._entry
+
+    def runs():
+        return {run_id for (run_id,) in sql("SELECT id::text FROM helix.agent_runs")}
+
+    async def watched(*arguments):
+        before = runs()
+        try:
+            return await entry(*arguments)
+        finally:
+            opened.update(runs() - before)
+
+    def wait() -> WaitFor:
+        return WaitFor("k")
+
+    monkeypatch.setattr(functions, "_entry", watched)
+    helix = await serve(obedient("agent", tools=[wait]))
+    await (await helix.send("agent", plan(("wait", {})), session_id="s")).result()
+    await helix.signal("k")
+    await helix.result("s")
+    await (await helix.send("agent", plan(), session_id="s", at=timedelta(seconds=0.1))).result()
+    await helix.schedule("digest", "agent", plan(), cron=NOT_SOON)
+    await tick(helix, url, "digest")
+    await eventually(lambda: len(opened) == 4 and opened == runs())

@@ -10,6 +10,7 @@ from sqlalchemy import text
 
 from helix_dbos import (
     Agent,
+    File,
     Guard,
     HelixError,
     Hooks,
@@ -116,6 +117,23 @@ async def test_request_guards_change_what_is_sent_in_order_and_leave_the_history
         ["my ***"],
     )
     assert (await history(helix, "s"))[0].text == "my SECRET"
+
+
+async def test_a_request_guard_sees_and_changes_the_tools_the_settings_and_the_files_too(serve, wire):
+    seen, picture = [], File(media_type="image/png", data=b"PNG")
+
+    def strip(ctx, request):
+        [message] = request.messages
+        seen.append(([one.name for one in request.tools], dict(request.settings), message.files))
+        return replace(request, tools=[], settings={}, messages=[replace(message, parts=message.parts[:1])])
+
+    options = {"tools": [wire], "model_settings": {"user": "ann"}, "guards": [Guard(request=strip)]}
+    helix = await serve(agent := Agent("agent", model=always(Reply("ok")), **options))
+    await helix.run(agent, ["look", picture], session_id="s")
+    [sent] = agent.model.requests
+    assert seen == [(["wire"], {"user": "ann"}, [picture])]
+    assert (list(sent.tools), sent.settings, sent.messages[0].files) == ([], {}, [])
+    assert (await history(helix, "s"))[0].files == [picture]
 
 
 async def test_a_request_changed_in_place_changes_neither_the_history_nor_the_agent(serve, wire):

@@ -9,7 +9,9 @@ import pytest
 from helix_dbos import Agent, StoreLimits, ToolContext, UsageLimits
 from helix_dbos.store import mail as mailboxes
 from helix_dbos.testing import Call, Reply, ScriptedModel
+from tests.support.agents import history
 from tests.support.desks import Desk, said, settled, waiting
+from tests.support.operating import Gate
 from tests.support.waiting import eventually
 
 DAY = timedelta(days=1)
@@ -146,3 +148,16 @@ async def test_calls_that_their_step_fails_set_no_timer_until_a_retry_succeeds(s
     sizes[0] = 1
     assert (await (await helix.retry("s")).result()).text == "Noted."
     assert sorted(await waiting(helix)) == ["a", "b"]
+
+
+async def test_a_steer_cancels_no_child_and_follows_its_result(serve, web):
+    gate = Gate()
+    script = [Reply(calls=[Call("gated", {"message": "go"})]), Reply("heard")]
+    helix = await serve(Agent("agent", model=ScriptedModel(script), tools=[gate.agent.as_tool()]))
+    run = await helix.start("agent", "go", session_id="s")
+    [child] = await eventually(lambda: gate.entered)
+    sent = await web.send("agent", "also this", session_id="s")
+    gate.open()
+    assert (await sent.result()).run_id == run.run_id
+    assert [message.text for message in await history(web, "s")][2:] == ["done", "also this", "heard"]
+    assert (await web.result(child)).status == "completed"

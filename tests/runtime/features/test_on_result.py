@@ -1,5 +1,7 @@
 import asyncio
+import time
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from pydantic import BaseModel
@@ -86,6 +88,38 @@ async def test_a_failing_call_is_repeated_under_one_key_and_holds_up_only_its_se
     mended.set()
     await delivered(helix)
     assert sql("SELECT text FROM posts ORDER BY n") == [("re: three",), ("re: one",), ("re: two",)]
+
+
+async def test_a_failing_call_waits_longer_each_time(serve, monkeypatch):
+    monkeypatch.setattr(on_result, "_FIRST_BACKOFF_SECONDS", 0.5)
+    called_at = []
+
+    def post(ctx):
+        called_at.append(time.monotonic())
+        if len(called_at) < 4:
+            raise RuntimeError("The service is down.")
+
+    helix = await serve(Desk(on_result=post).agent)
+    await helix.run("desk", "hi")
+    await delivered(helix)
+    first, second, third = (later - earlier for earlier, later in pairwise(called_at))
+    assert first >= 0.24 and second >= 0.49 and third >= 0.99
+
+
+async def test_a_call_comes_after_its_commit_and_delays_no_run_while_it_hangs(serve, web):
+    seen, released = [], asyncio.Event()
+
+    async def post(ctx):
+        seen.append((await web.result("s", run_id=ctx.run_id)).text)
+        await released.wait()
+
+    helix = await serve(Desk(on_result=post).agent, max_concurrent_runs=1)
+    await helix.run("desk", "one", session_id="s")
+    await eventually(lambda: seen)
+    assert ((await helix.run("desk", "two", session_id="s")).text, seen) == ("re: two", ["re: one"])
+    released.set()
+    await delivered(helix)
+    assert seen == ["re: one", "re: two"]
 
 
 async def test_two_replicas_call_once_for_each_result_even_a_slow_one(serve, web):

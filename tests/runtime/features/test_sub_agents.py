@@ -420,6 +420,20 @@ async def test_hooks_fire_once_for_a_child_that_pauses_and_can_refuse_one(app):
         assert await children(helix, refused.session_id) == []
 
 
+async def test_an_after_sub_agent_that_raises_fails_the_run_and_a_retry_keeps_the_childs_work(serve):
+    faults = [RuntimeError("hook broke")]
+
+    def after(event):
+        if faults:
+            raise faults.pop()
+
+    team = Team(hooks=Hooks(after_sub_agent=after))
+    helix = await serve(team.root)
+    error = (await helix.run("root", plan(ask("mid", ("note", {"text": "a"}))), session_id="s")).error
+    assert error.code == "framework_internal_error" and "after_sub_agent hook" in error.message
+    assert ((await (await helix.retry("s")).result()).text, team.ran) == ("done done a", ["a"])
+
+
 async def test_a_childs_rewind_spares_its_sibling(app):
     attempts, sibling_spoke = [], asyncio.Event()
 

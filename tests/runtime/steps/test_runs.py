@@ -220,6 +220,7 @@ async def test_usage_is_recorded_per_step_and_rolls_up_per_run_and_session(serve
     ("options", "code", "requests"),
     [
         ({"usage_limits": UsageLimits(max_total_tokens=200)}, "framework_usage_limit", 2),
+        ({"usage_limits": UsageLimits(max_output_tokens=15)}, "framework_usage_limit", 2),
         ({"usage_limits": UsageLimits(max_requests=2)}, "framework_usage_limit", 2),
         ({"max_steps": 2}, "framework_max_steps", 2),
     ],
@@ -368,6 +369,19 @@ async def test_a_retry_waits_as_long_as_the_provider_asks_unless_that_is_over_fi
     assert (await helix.run(agent, "hi")).error.retry_after == 301
     first, second = asked_at
     assert second - first >= 0.79
+
+
+async def test_a_retry_waits_longer_each_time_if_the_provider_does_not_say(serve):
+    asked_at = []
+
+    def script(messages):
+        asked_at.append(time.monotonic())
+        raise ProviderError("It is down.")
+
+    helix = await serve(agent := Agent("a", model=ScriptedModel(script)))
+    await helix.run(agent, "hi")
+    first, second, third, fourth = asked_at
+    assert second - first >= 0.24 and third - second >= 0.49 and fourth - third >= 0.99
 
 
 async def test_waiting_readers_hold_no_connection(serve):

@@ -1,6 +1,8 @@
 """Every billed request is in the ledger, once."""
 
 import asyncio
+import subprocess
+import sys
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, localcontext
 
@@ -38,6 +40,35 @@ async def test_a_cost_is_exact_in_the_result_the_run_the_session_and_the_ledger(
     assert [run.usage.cost for run in await web.runs("s")] == [3 * CENT] * 11
     assert (await web.session("s")).usage.cost == (await total(web)).usage.cost == Decimal("0.33")
     assert (await total(web)).usage == Usage(33, 33_000, 3300)
+
+
+async def test_a_reply_is_in_the_ledger_while_its_run_goes_on(serve, web):
+    seen = []
+
+    @tool(name="nothing")
+    async def look() -> None:
+        seen.append((await total(web)).usage.cost)
+
+    helix = await serve(Agent("agent", model=ScriptedModel(steps(3)), tools=[look]), prices=PRICES)
+    await helix.run("agent", "go")
+    assert seen == [CENT, 2 * CENT]
+
+
+def test_a_listed_price_is_found_with_no_network_call():
+    program = """if True:
+        import sys
+        from helix_dbos import Usage
+        from helix_dbos.models.prices import Prices
+
+        def forbid(event, arguments):
+            if event in ("socket.connect", "socket.getaddrinfo", "_thread.start_new_thread"):
+                print(event)
+                raise RuntimeError(event)
+
+        sys.addaudithook(forbid)
+        print(Prices(None).priced("openai:gpt-4o", Usage(1, 1000, 100)).cost > 0)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 
 
 async def test_cache_reads_and_writes_have_their_own_prices(serve):
