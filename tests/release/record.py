@@ -1,59 +1,34 @@
 """Records a database as this release stores it: `python -m tests.release.record`.
 
-Run it once when a release adds a migration, and keep every earlier file in `stored/` as it is.
+Run it again whenever unreleased work changes what is stored. It replaces the dump of that work, even if the
+migrations have been renamed, and keeps those of the migrations in `dumps.RELEASED` as they are.
 """
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import signal
 import subprocess
-from datetime import timedelta
+import sys
 from pathlib import Path
 
-from helix_dbos import File, Helix, migrate
+from helix_dbos import migrate
 from helix_dbos.store.migration_plan import our_migrations
 from helix_dbos.testing import CuttingProxy
 from helix_dbos.testing.postgres import ThrowawayPostgres
-from tests.release import app
-from tests.support.waiting import eventually
-
-STORED = Path(__file__).parent / "stored"
-
-
-async def until(run, kind):
-    async for chunk in run.stream():
-        if chunk.type == kind:
-            return
+from tests.release import app, shop
+from tests.release.dumps import DUMPS, RELEASED, STORED
+from tests.release.recording import desk_sessions, shop_sessions
 
 
 async def fill_and_die(url):
-    app.hanging |= {"slow", "model"}
+    logging.disable(logging.ERROR)  # It fails things on purpose.
+    app.hanging |= {"slow", "model", "on_result", "far"}
     proxy = CuttingProxy(url)
-    async with Helix(proxy.url, agents=[*app.AGENTS, "elsewhere"]) as helix:
-        await helix.run("scorer", "go", session_id="expired")
-        await helix._runtime.retention.expire(timedelta(0))
-        proxy.cut(b"agent_commit_v1")
-        files = [
-            File(data=b"\x00\xff", media_type="image/png"),
-            File(url="https://example.com/a", media_type="a/b"),
-        ]
-        owner = {"user_id": "u1", "context": app.AWKWARD, "metadata": app.AWKWARD}
-        await helix.run("desk", ["finish", *files], session_id="completed", idempotency_key="k", **owner)
-        await helix.fork(
-            "completed", (await helix.checkpoints("completed")).items[2].id, new_session_id="forked"
-        )
-        await helix.run("desk", "fail", session_id="failed")
-        await (await helix.retry("failed")).result()
-        await until(await helix.start("desk", "talk", session_id="interrupted"), "text_delta")
-        await helix.interrupt("interrupted")
-        await helix.run("desk", "spawn", session_id="companions")
-        await helix.run("desk", "pause", session_id="paused")
-        await helix.approve("paused", "own", by="manager-4")
-        await helix.start("elsewhere", "hello", session_id="queued")
-        await until(await helix.start("desk", "talk", session_id="mid-reply"), "text_delta")
-        await until(await helix.start("desk", "crash", session_id="mid-tool"), "tool_end")
-        await eventually(lambda: app.ran["slow"] == 2)
+    async with shop.opened(proxy.url, "elsewhere", failover_after=60, drain_timeout=0) as helix:
+        await desk_sessions.fill(helix, proxy)
+        await shop_sessions.fill(helix, url)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -62,6 +37,9 @@ def _child(url):
 
 
 def record():
+    name = our_migrations()[-1].name
+    if name in RELEASED:
+        sys.exit(f"{name} has been released, so its dump stays as it is.")
     with ThrowawayPostgres() as server:
         migrate(server.url)
         child = multiprocessing.get_context("spawn").Process(target=_child, args=(server.url,))
@@ -69,10 +47,14 @@ def record():
         child.join()
         assert child.exitcode == -signal.SIGKILL
         options = ["--data-only", "--column-inserts", "--exclude-table=helix.*_migrations", server.url]
-        dump = subprocess.check_output([Path(server.binaries) / "pg_dump", *options], text=True)
-    lines = [line for line in dump.split("\n") if line and not line.startswith(("--", "SET ", "\\"))]
-    STORED.mkdir(exist_ok=True)
-    (STORED / our_migrations()[-1].name).write_text("\n".join(lines) + "\n")
+        dumped = subprocess.run([Path(server.binaries) / "pg_dump", *options], capture_output=True, text=True)
+        assert dumped.returncode == 0, dumped.stderr
+    lines = [line for line in dumped.stdout.split("\n") if line and not line.startswith(("--", "SET ", "\\"))]
+    for earlier in DUMPS:
+        if earlier.name not in RELEASED:
+            earlier.unlink()
+    (STORED / name).write_text("\n".join(lines) + "\n")
+    print(f"Recorded {name}.")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
-"""What a release stored must open and go on in every later one. Each file is named for its last migration."""
+"""What a release stored must open and go on in every later one."""
 
 import hashlib
-from pathlib import Path
 
-import psycopg
 import pytest
 
-from helix_dbos import Agent, Helix, StreamTruncatedError, Usage, migrate
+from helix_dbos import Agent, StreamTruncatedError, Usage
+from helix_dbos.runtime.service import erasure
 from helix_dbos.store import migration_plan
 from helix_dbos.testing import replay
 from tests.release import app
+from tests.release.dumps import DUMPS, RELEASED, restore
+from tests.release.shop import opened
 from tests.support.agents import all_chunks, history, streamed_text, tool_rows
-
-DUMPS = sorted((Path(__file__).parent / "stored").glob("*.sql"))
-RELEASED = {"0001_agent_schema.sql": "5c0439d50b590edc6050f4819ee6289c0dd2f526edda3c609a3129be97f8deb8"}
 
 
 def test_a_released_migration_is_never_edited_and_has_its_stored_data():
@@ -24,28 +22,17 @@ def test_a_released_migration_is_never_edited_and_has_its_stored_data():
     assert max(RELEASED) in [dump.name for dump in DUMPS]
 
 
+def test_the_newest_dump_is_of_the_newest_migration():
+    assert DUMPS[-1].name == migration_plan.our_migrations()[-1].name, "Run: python -m tests.release.record"
+
+
 @pytest.fixture(params=DUMPS, ids=lambda dump: dump.stem)
-def restored(request, empty_database_url, monkeypatch):
-    dump, migrations = request.param, migration_plan.our_migrations()
-    with monkeypatch.context() as then:
-        then.setattr(
-            migration_plan, "our_migrations", lambda: tuple(m for m in migrations if m.name <= dump.name)
-        )
-        migrate(empty_database_url)
-    with psycopg.connect(empty_database_url) as connection:
-        connection.execute("SET session_replication_role = replica")  # A child may come before its parent.
-        connection.execute(dump.read_bytes())
-        tables = connection.execute(
-            "SELECT tablename FROM pg_tables WHERE tablename LIKE 'agent\\_%'"
-        ).fetchall()
-        assert all(connection.execute(f"SELECT FROM helix.{name}").rowcount for (name,) in tables)
-    migrate(empty_database_url)
-    app.ran.clear()
-    return empty_database_url
+def restored(request, empty_database_url):
+    return restore(request.param, empty_database_url)
 
 
 async def test_every_kind_of_stored_row_reads_back(restored):
-    async with Helix(restored, agents=app.AGENTS, worker=False, retention=None) as helix:
+    async with opened(restored, worker=False) as helix:
         user, reply, noted, unknown, answer = await history(helix, "completed")
         assert [part.type for part in (*user.parts, *reply.parts)] == [
             "text",
@@ -84,9 +71,8 @@ async def test_every_kind_of_stored_row_reads_back(restored):
 
 
 async def test_every_stored_session_goes_on(restored):
-    agents = [*app.AGENTS, Agent("elsewhere", model=app.desk.model)]
-    async with Helix(restored, agents=agents, failover_after=2, retention=None) as helix:
-        assert [call.tool_call_id for call in await helix.pending()] == ["where", "sub.lifted"]
+    async with opened(restored, Agent("elsewhere", model=app.desk.model)) as helix:
+        assert [call.tool_call_id for call in await helix.pending(agent="desk")] == ["where", "sub.lifted"]
         await helix.submit_tool_result("paused", "where", result="Oslo")
         await helix.approve("paused", "sub.lifted", by="manager-5")
         await helix.retry("failed")
@@ -112,11 +98,8 @@ async def test_every_stored_session_goes_on(restored):
             "done",
         ]
         _, once, again = await tool_rows(helix, "mid-tool")
-        assert (once.metadata["helixSynthetic"]["kind"], again.text, app.ran) == (
-            "outcome_unknown",
-            "slept",
-            {"slow": 1},
-        )
+        assert (once.metadata["helixSynthetic"]["kind"], again.text) == ("outcome_unknown", "slept")
+        assert (app.ran["slow"], app.ran["note"]) == (1, 0)
         assert (await helix.result("mid-tool")).state == app.Desk(notes=[app.AWKWARD])
         assert streamed_text(await all_chunks(helix, "mid-reply"), "mid-reply") == "done"
         assert (
@@ -124,8 +107,10 @@ async def test_every_stored_session_goes_on(restored):
         )
 
 
-async def test_stored_sessions_export_replay_and_erase(restored):
-    async with Helix(restored, agents=app.AGENTS, worker=False, retention=None) as helix:
+async def test_stored_sessions_export_replay_and_erase(restored, monkeypatch):
+    monkeypatch.setattr(erasure, "_STOP_SECONDS", 0)  # No process is there to carry a stop out.
+    monkeypatch.setattr(erasure, "_REMOTE_STOP_SECONDS", 0)
+    async with opened(restored, worker=False) as helix:
         found = {}
         for session in await helix.sessions():
             [document] = [one async for one in helix.export(session_id=session.session_id)]
