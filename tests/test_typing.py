@@ -13,7 +13,8 @@ PROGRAM = Path(__file__).with_name("typed_program.py")
 @pytest.mark.timeout(600)
 def test_mypy_rejects_the_marked_lines_of_a_program_and_no_others():
     pytest.importorskip("mypy", reason="mypy is in the lint dependency group")
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", PROGRAM]
+    # With the options of `make lint`, mypy takes the package and its dependencies from that run's cache.
+    command = [sys.executable, "-m", "mypy", "--strict", PROGRAM]
     said = subprocess.run(command, cwd=PROGRAM.parents[1], capture_output=True, text=True)
     rejected = {int(line) for line in re.findall(rf"{PROGRAM.name}:(\d+): error", said.stdout)}
     lines = enumerate(PROGRAM.read_text().splitlines(), start=1)
