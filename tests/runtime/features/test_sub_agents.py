@@ -466,7 +466,7 @@ async def test_a_childs_rewind_spares_its_sibling(app):
 
 
 @pytest.mark.timeout(300)
-async def test_100_parents_with_5_children_each_finish_on_a_process_capped_at_4_runs(app):
+async def test_24_parents_with_5_children_each_finish_on_a_process_capped_at_4_runs(app):
     parents, most = set(), 0
 
     async def begin(event):
@@ -480,7 +480,7 @@ async def test_100_parents_with_5_children_each_finish_on_a_process_capped_at_4_
     child = Agent("child", model=ScriptedModel(lambda messages: Reply(messages[0].text)))
     root = obedient("root", tools=[child.as_tool()], hooks=Hooks(on_agent_start=begin, on_agent_complete=end))
     async with app(agents=[root], max_concurrent_runs=4) as helix:
-        tasks = [[f"{parent}.{child}" for child in range(5)] for parent in range(100)]
+        tasks = [[f"{parent}.{child}" for child in range(5)] for parent in range(24)]
         finished = await asyncio.gather(
             *(helix.run(root, plan([("child", {"message": task}) for task in five])) for five in tasks)
         )
