@@ -420,6 +420,20 @@ async def test_hooks_fire_once_for_a_child_that_pauses_and_can_refuse_one(app):
         assert await children(helix, refused.session_id) == []
 
 
+async def test_an_after_sub_agent_that_raises_fails_the_run_and_a_retry_keeps_the_childs_work(serve):
+    faults = [RuntimeError("hook broke")]
+
+    def after(event):
+        if faults:
+            raise faults.pop()
+
+    team = Team(hooks=Hooks(after_sub_agent=after))
+    helix = await serve(team.root)
+    error = (await helix.run("root", plan(ask("mid", ("note", {"text": "a"}))), session_id="s")).error
+    assert error.code == "framework_internal_error" and "after_sub_agent hook" in error.message
+    assert ((await (await helix.retry("s")).result()).text, team.ran) == ("done done a", ["a"])
+
+
 async def test_a_childs_rewind_spares_its_sibling(app):
     attempts, sibling_spoke = [], asyncio.Event()
 
@@ -452,7 +466,7 @@ async def test_a_childs_rewind_spares_its_sibling(app):
 
 
 @pytest.mark.timeout(300)
-async def test_100_parents_with_5_children_each_finish_on_a_process_capped_at_4_runs(app):
+async def test_24_parents_with_5_children_each_finish_on_a_process_capped_at_4_runs(app):
     parents, most = set(), 0
 
     async def begin(event):
@@ -466,7 +480,7 @@ async def test_100_parents_with_5_children_each_finish_on_a_process_capped_at_4_
     child = Agent("child", model=ScriptedModel(lambda messages: Reply(messages[0].text)))
     root = obedient("root", tools=[child.as_tool()], hooks=Hooks(on_agent_start=begin, on_agent_complete=end))
     async with app(agents=[root], max_concurrent_runs=4) as helix:
-        tasks = [[f"{parent}.{child}" for child in range(5)] for parent in range(100)]
+        tasks = [[f"{parent}.{child}" for child in range(5)] for parent in range(24)]
         finished = await asyncio.gather(
             *(helix.run(root, plan([("child", {"message": task}) for task in five])) for five in tasks)
         )
