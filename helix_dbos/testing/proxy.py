@@ -139,13 +139,15 @@ class CuttingProxy:
                 return
             _send_at_once(writer)
             await self._network.flowing.wait()
-            protocol = PostgresStream() if self._is_postgres else ByteStream()
-            link = Link(self._network, protocol, (reader, writer), await self._connect())
+            link = self._link((reader, writer), await self._connect())
             self._links.add(link)
             try:
                 await link.carry()
             finally:
                 self._links.discard(link)
+
+    def _link(self, client: Streams, server: Streams) -> Link:
+        return Link(self._network, PostgresStream() if self._is_postgres else ByteStream(), client, server)
 
     async def _connect(self) -> Streams:
         host, port = self._target

@@ -65,8 +65,7 @@ class Link:
         with suppress(OSError, IncompleteReadError, ValueError):
             while request := await self._protocol.next_request(self._from_client, self._to_client):
                 await self._network.flowing.wait()
-                faults = self._armed(on_reply=False)
-                fault = _claim([each for each in faults if _match_ends(each.pattern, seen, request)])
+                fault = self._fault_for(request, seen)
                 seen = _tail(seen, request, self._protocol.overlap)
                 if fault is None:
                     await self._send(request)
@@ -78,6 +77,11 @@ class Link:
             self._to_client.close()
             await self._answered.wait()
         self._ended.set()
+
+    def _fault_for(self, request: bytes, seen: bytes) -> Fault | None:
+        """The fault that is to strike `request`, if any. `seen` is the end of what came before it."""
+        faults = self._armed(on_reply=False)
+        return _claim([each for each in faults if _match_ends(each.pattern, seen, request)])
 
     async def _strike(self, fault: Fault, request: bytes) -> bool:
         """Do what `fault` does to `request`, and say whether the link lives on."""

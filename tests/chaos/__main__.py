@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from tests.chaos.figures import lines_of
 from tests.chaos.nemesis import FAULTS
 from tests.chaos.run import Plan, run_chaos
 
@@ -18,27 +19,31 @@ _SHOWN = 20
 
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", default=Plan.seed, help="Fixes the messages and the faults, but not their timing.")
-@click.option("--runs", default=Plan.runs, type=click.IntRange(1))
-@click.option("--replicas", default=Plan.replicas, type=click.IntRange(1))
+@click.option("--goal", default=Plan.goal, type=click.IntRange(1), help="Faults on the statements of runs.")
+@click.option(
+    "--chance", default=Plan.chance, type=click.FloatRange(0, 1), help="That a statement is struck."
+)
+@click.option("--replicas", default=Plan.replicas, type=click.IntRange(2))
 @click.option("--customers", default=Plan.customers, type=click.IntRange(1), help="Conversations at once.")
 @click.option("--fault", "faults", default=FAULTS, multiple=True, type=click.Choice(FAULTS))
-@click.option("--runs-per-fault", default=Plan.runs_per_fault, type=click.IntRange(0))
+@click.option("--spacing", default=Plan.spacing, help="Faults on statements between two on processes.")
 @click.option("--failover-after", default=Plan.failover_after, help="Seconds. Faults scale with it.")
 @click.option("--pace", default=Plan.pace, help="The most seconds that a reply or a tool takes.")
-@click.option("--max-seconds", default=Plan.max_seconds, help="Begin no turn after this long.")
+@click.option("--max-seconds", default=Plan.max_seconds, help="Give up on the goal after this long.")
 @click.option("--fence/--no-fence", default=True, help="Without the fence, the audit should fail.")
 @click.option("--keep-logs", is_flag=True, help="Keep the replicas' logs even if nothing went wrong.")
 def main(keep_logs, **options):
     """Put replicas and a private Postgres through faults, and audit every session."""
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # Its pool warns of each outage that is dealt.
     folder = Path(tempfile.mkdtemp(prefix="helix-chaos-"))
-    click.echo(f"Running {options['runs']} runs with seed {options['seed']}. Logs are in {folder}")
-    report = asyncio.run(run_chaos(Plan(**options), folder))
-    for name, value in report.figures.items():
-        click.echo(f"  {name:<32}{value}")
-    for problem in report.problems[:_SHOWN]:
-        click.echo(problem)
+    plan = Plan(**options)
+    click.echo(f"Dealing {plan.goal:,} faults with seed {plan.seed}. Logs are in {folder}")
+    with click.progressbar(length=plan.goal, show_pos=True) as bar:
+        report = asyncio.run(run_chaos(plan, folder, lambda fired: bar.update(fired - bar.pos)))
+    for line in (*lines_of(report), *report.problems[:_SHOWN]):
+        click.echo(line)
     if report.problems:
+        (folder / "problems").write_text("\n".join(report.problems))
         kinds = Counter(problem.partition(":")[0] for problem in report.problems)
         sys.exit(f"Promises were broken: {dict(kinds)}")
     click.echo("No promise was broken.")

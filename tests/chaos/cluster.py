@@ -1,91 +1,148 @@
-"""Replicas that serve HTTP, each behind its own proxy to Postgres, and restarted when they end."""
+"""Replicas that serve HTTP, each behind its own proxy, and the database that they share."""
 
 import asyncio
+import random
 import signal
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from contextlib import AsyncExitStack, suppress
 
+import httpx
+import psycopg
+
+from helix_dbos import Helix, migrate
 from helix_dbos.client import HelixClient
-from helix_dbos.store.database import Database, DriverFailure
-from helix_dbos.store.login import Login
-from helix_dbos.testing import CuttingProxy
+from tests.chaos import app
+from tests.chaos.storm import StormProxy
 from tests.faults import workload
-from tests.support.serving import serving
+from tests.release import first_release
+from tests.release.fleet import migrate_with
+from tests.support.pgbouncer import PgBouncer
+from tests.support.replicas import Replicas
+from tests.support.sql import execute
+from tests.support.standby import ReplicatedPostgres
+from tests.support.waiting import eventually
 
-CUSTOMER = "customer"
-_SILENCE_SECONDS = 4
-_TAKEOVERS = "SELECT coalesce(sum(claims - 1), 0) FROM {schema}.agent_runs WHERE claims > 1"
-
-
-@asynccontextmanager
-async def replica(url, *, address_file, **options):
-    async with workload.build(url, **options) as helix:
-        app = helix.asgi(authenticate=lambda request: CUSTOMER, heartbeat=_SILENCE_SECONDS / 4)
-        async with serving(app) as address:
-            Path(address_file).write_text(address)
-            yield
+_POOLER = {"default_pool_size": 60, "max_client_conn": 900, "listen_backlog": 1024, "server_login_retry": 0.2}
+_TAKEOVERS = "SELECT coalesce(sum(claims - 1), 0) FROM helix.agent_runs WHERE claims > 1"
+_PATIENCE = 300
 
 
 class Slot:
     """A place for one replica. A fault holds its `lock`, so that a replica has one fault at a time."""
 
-    def __init__(self, cluster, number):
+    def __init__(self, cluster, number, proxy):
         self.lock = asyncio.Lock()
-        self.proxy = CuttingProxy(cluster.url)
+        self.proxy = proxy
         self.replica = None
-        self.client = None
+        self.address = None
+        self.is_old = True
+        """Whether it runs the first release."""
         self._cluster = cluster
         self._address_file = cluster.folder / f"address-{number}"
 
-    async def replace(self):
-        """Start a replica of the current release, as often as it takes, and send it this slot's requests."""
+    async def start(self, *, old):
+        """Start a replica, as often as it takes, and send it this slot's requests."""
         cluster = self._cluster
         options = {**cluster.options, "release": cluster.release, "address_file": str(self._address_file)}
+        options |= {"old": old, "site": cluster.site if old else None}
+        self.proxy.is_sheltered = True
         while True:
-            new = cluster.replicas.spawn(replica, self.proxy.url, **options)
-            try:
-                await new.opened()
+            new = cluster.replicas.spawn(app.serve, self.proxy.url, **options)
+            await eventually(lambda new=new: new.has_opened or new.returncode is not None, timeout=_PATIENCE)
+            if new.has_opened:
                 break
-            except RuntimeError:
-                if "SetupError" not in new.log:  # It rightly refuses to start while the database is away.
-                    raise
-                await asyncio.sleep(0.5)
-        self.replica = new
-        self.client = HelixClient(self._address_file.read_text(), timeout=_SILENCE_SECONDS, max_retries=0)
-        cluster.clients.append(self.client)
+            # It rightly refuses to start while the database is away.
+            assert "SetupError" in new.log or "TransportError" in new.log, new.log
+            await asyncio.sleep(0.5)
+        self.proxy.is_sheltered = False
+        self.replica, self.address, self.is_old = new, self._address_file.read_text(), old
+        if old:
+            cluster.old_pids.add(new.pid)
+
+    async def redeploy(self, *, old):
+        """Start the next replica, and then shut the last one down."""
+        last = self.replica
+        await self.start(old=old)
+        last.terminate()
+        await last.exited(_PATIENCE)
 
 
 class Cluster:
-    def __init__(self, server, replicas, folder, size, **options):
-        self.server = server
-        self.url = server.url
-        self.replicas = replicas
+    """It begins on the first release and its schema. The last replica connects directly, the others by PgBouncer."""
+
+    def __init__(self, folder, storm, size, **options):
         self.folder = folder
         self.options = options
         self.release = 0
-        self.clients = []
-        self.slots = [Slot(self, number) for number in range(size)]
-        self._db = Database(Login(self.url), "helix", size=1, timeout=3)
+        self.old_pids = set()
+        self.is_upgraded = False
+        self.backend = None
+        """A `Helix` in this process, for the verbs that have no route. It is there once the cluster is upgraded."""
+        self._storm = storm
+        self._size = size
         self._takeovers = 0
 
     async def __aenter__(self):
-        await self._db.open()
-        await asyncio.gather(*(slot.replace() for slot in self.slots))
+        async with AsyncExitStack() as self._stack:
+            await self._open(self._stack)
+            self._stack = self._stack.pop_all()
         return self
 
     async def __aexit__(self, *exception):
-        await self._db.close()
-        for client in self.clients:
-            await client.aclose()
+        await self._stack.aclose()
+
+    async def _open(self, stack):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.site = first_release.install(self.folder)
+        self.postgres = stack.enter_context(ReplicatedPostgres())
+        migrate_with(self.site, self.url)
+        workload.create_effects(self.url)
+        self.pooler = stack.enter_context(PgBouncer(self.url, **_POOLER))
+        proxies = [self._pooled_proxy() for _ in range(self._size - 1)]
+        proxies.append(stack.enter_context(StormProxy(self._storm, lambda: self.url, gently=True)))
+        self.replicas = stack.enter_context(Replicas(self.folder))
+        self._http = await stack.enter_async_context(
+            httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=0), trust_env=False)
+        )
+        self.slots = [Slot(self, number, proxy) for number, proxy in enumerate(proxies)]
+        await asyncio.gather(*(slot.start(old=True) for slot in self.slots))
+
+    def _pooled_proxy(self):
+        return self._stack.enter_context(StormProxy(self._storm, lambda: self.pooler.url))
+
+    @property
+    def url(self):
+        """The primary's own, with no proxy in the way."""
+        return self.postgres.url
+
+    async def upgrade(self):
+        """Migrate under load, and then replace each replica in turn with this release."""
+        await asyncio.to_thread(migrate, self.url)
         for slot in self.slots:
-            slot.replica.kill()
-            slot.proxy.close()
+            await slot.redeploy(old=False)
+        proxy = self._pooled_proxy()
+        proxy.is_sheltered = True
+        backend = Helix(proxy.url, worker=False, retention=None)
+        self.backend = await self._stack.enter_async_context(backend)
+        proxy.is_sheltered = False
+        self.is_upgraded = True
+
+    def client(self, user, *, may_be_old):
+        """A client of any replica, and whether that is of the first release."""
+        slot = random.choice([slot for slot in self.slots if may_be_old or not slot.is_old])
+        options = {"timeout": app.SILENCE_SECONDS, "max_retries": 0, "http_client": self._http}
+        return HelixClient(slot.address, headers={"x-user": user}, **options), slot.is_old
 
     async def takeovers(self):
         """How often a run has passed to another replica. While the database is away, the last count."""
-        with suppress(DriverFailure):
-            [(self._takeovers,)] = await self._db.execute(_TAKEOVERS, {})
+        with suppress(psycopg.OperationalError):
+            [(self._takeovers,)] = await asyncio.to_thread(execute, self.url, _TAKEOVERS)
         return self._takeovers
+
+    async def shut_down(self):
+        for slot in self.slots:
+            slot.replica.terminate()
+        for slot in self.slots:
+            await slot.replica.exited(_PATIENCE)
 
     def problems(self):
         """Replicas that opened, and then ended other than by a kill or a clean shutdown."""

@@ -1,75 +1,197 @@
-"""One conversation over HTTP. Each request goes to any replica, and what is acknowledged is written down."""
+"""One conversation. Each request goes to any replica, and what is acknowledged is written down."""
 
 import asyncio
 import random
-import time
+from collections import Counter
+from datetime import timedelta
 
-from helix_dbos import HelixError
-from tests.chaos.cluster import CUSTOMER
+from helix_dbos import AgentAlreadyRunningError, HelixError, StaleStateError
+from helix_dbos.results import RUNNING
+from tests.chaos import app
+from tests.chaos.checks.conversation import Conversation
+from tests.chaos.checks.errors import is_untyped
+from tests.chaos.provider import file_named
 from tests.faults import workload
-from tests.faults.audit import Promises
+from tests.faults.audit import FAR_OFF
 
-TURN_SECONDS = 180
-_TURNS = 4
-_TOOLS = {"lookup": 4, "notify": 3, "charge": 5, "refund": 1, "mail": 1, "ask": 1}
+TURN_SECONDS = 300
+DEEDS = (
+    "steered messages",
+    "queued messages",
+    "appended messages",
+    "timers",
+    "withdrawals",
+    "signals to a waiting call",
+    "signals ahead of a wait",
+    "attachments",
+    "interrupts",
+    "answers to a sub-agent",
+)
+_TURNS = 5
 
 
 class Customer:
+    """One with a basic agent uses both releases, until it sends mail. The first release cannot read it after that."""
+
     def __init__(self, cluster, name):
-        self.told = Promises(name)
-        self.runs = set()
-        self.turn_seconds = []
-        self.problems = []
+        self._chance = chance = random.Random(name)
         self._cluster = cluster
-        self._id = name
-        self._chance = random.Random(name)
+        self._is_full = cluster.is_upgraded and chance.random() < 0.75
+        self._may_use_old = not self._is_full
+        self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
+        self._id = f"{app.THRIFTY}-{name}" if self._is_full and chance.random() < 0.15 else name
+        self._said = 0
+        self.told = Conversation(self._id, reported=cluster.is_upgraded)
+        self.did = Counter()
+        self.errors = Counter()
+        self.problems = []
 
     async def converse(self, is_over):
         try:
-            while len(self.told.messages) < _TURNS and not is_over():
-                began = time.monotonic()
-                await asyncio.wait_for(self._turn(), TURN_SECONDS)
-                self.turn_seconds.append(time.monotonic() - began)
+            for _ in range(_TURNS):
+                result = await asyncio.wait_for(self._turn(), TURN_SECONDS)
+                if result.status == "failed" or is_over():
+                    break
+            await asyncio.wait_for(self._last_turn(), TURN_SECONDS)
         except TimeoutError:
             self.problems.append(f"stranded: session {self._id}: a turn took over {TURN_SECONDS} s")
-        except HelixError as error:
-            self.problems.append(f"refused: session {self._id}: {error!r}")
+        except Exception as error:
+            kind = "untyped" if is_untyped(error) else "refused"
+            self.problems.append(f"{kind}: session {self._id}: {error!r}, from {error.__cause__!r}")
 
     async def _turn(self):
-        message = self._message()
-        await self._insist(self._send, message)
-        self.told.messages.append(message)
-        if self._chance.random() < 0.05:
-            await asyncio.sleep(self._chance.random())
-            await self._insist(lambda client: client.interrupt(self._id))
-        while (result := await self._insist(self._follow)) is None or result.status == "paused":
-            for call in result.pending if result else ():
-                await self._insist(self._answer, call, self._chance.random() < 0.8)
+        chance = self._chance
+        await self._enter(self._message())
+        if self._cluster.is_upgraded and (self._is_full or chance.random() < 0.1):
+            self._may_use_old = False
+            moves = [
+                self._steer,
+                self._queue,
+                self._append,
+                self._set_timer,
+                self._withdraw,
+                self._signal_ahead,
+            ]
+            for move in chance.sample(moves, chance.randint(0, 2)):
+                await move()
+        if chance.random() < 0.08:
+            await asyncio.sleep(chance.random())
+            await self._ask(lambda client: client.interrupt(self._id))
+            self.did["interrupts"] += 1
+        return await self._see_through()
+
+    async def _last_turn(self):
+        """The reply to this must come after a notice from each companion that has ended."""
+        if not self._cluster.is_upgraded:
+            return
+        children = await self._insist(lambda: self._cluster.backend.sessions(parent_session_id=self._id))
+        self.told.ended_children = [child.session_id for child in children if child.status not in RUNNING]
+        self.told.last_message = self._tag()
+        await self._enter(self.told.last_message)
+        await self._see_through()
+
+    def _tag(self):
+        self._said += 1
+        return f"{self._id}.{self._said}"
 
     def _message(self):
-        chance = self._chance
-        steps = [
-            "+".join(chance.choices(list(_TOOLS), _TOOLS.values(), k=chance.randint(1, 3)))
-            for _ in range(chance.randint(0, 2))
-        ]
-        return " ".join([f"{self._id}.{len(self.told.messages)}", *steps])
+        tools = app.FULL_TOOLS if self._is_full else app.BASIC_TOOLS
+        calls = self._chance.choices(list(tools), tools.values(), k=self._chance.randint(0, 3))
+        return " ".join([self._tag(), *calls])
 
-    async def _insist(self, request, *arguments):
+    async def _insist(self, request):
         """Every request here is safe to repeat, so one whose outcome is unknown is sent again too."""
         while True:
             try:
-                return await request(random.choice(self._cluster.slots).client, *arguments)
+                return await request()
             except HelixError as error:
-                if not (error.retryable or error.category == "transport"):
+                self.errors[type(error).__name__] += 1
+                may_pass = (
+                    error.retryable or error.category == "transport" or isinstance(error, StaleStateError)
+                )
+                if is_untyped(error) or not may_pass:
                     raise
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
 
-    async def _send(self, client, message):
-        if self.told.messages:
-            await client.resume(self._id, message, idempotency_key=message)
-        else:
-            agent = random.Random(self._id).choice(workload.AGENTS)
-            await client.start(agent, message, session_id=self._id, idempotency_key=message)
+    async def _ask(self, request):
+        """Make a request over HTTP, of another replica each time."""
+
+        async def of_any_replica():
+            client, _ = self._cluster.client(self._id, may_be_old=self._may_use_old)
+            return await request(client)
+
+        return await self._insist(of_any_replica)
+
+    async def _enter(self, message):
+        content = message
+        if self._is_full and self._chance.random() < 0.2:
+            content = [message, file_named(message.split()[0])]
+            self.told.attachments.append(message.split()[0])
+            self.did["attachments"] += 1
+
+        def enter(client):
+            if self.told.messages:
+                return client.resume(self._id, content, idempotency_key=message)
+            return client.start(self._agent, content, session_id=self._id, idempotency_key=message)
+
+        while True:
+            try:
+                await self._ask(enter)
+                break
+            except AgentAlreadyRunningError:  # Mail has begun a turn.
+                await self._see_through()
+        self.told.messages.append(message)
+
+    async def _send(self, message, kind, **options):
+        options |= {"session_id": self._id, "idempotency_key": message}
+        await self._ask(lambda client: client.send(self._agent, message, **options))
+        self.told.messages.append(message)
+        self.told.modes[message] = kind
+
+    async def _steer(self):
+        await self._send(self._message(), "steer")
+        self.did["steered messages"] += 1
+
+    async def _queue(self):
+        await self._send(self._message(), "queue", mode="queue")
+        self.did["queued messages"] += 1
+
+    async def _set_timer(self):
+        await self._send(self._tag(), "timer", at=timedelta(seconds=self._chance.uniform(0, 2)))
+        self.did["timers"] += 1
+
+    async def _withdraw(self):
+        message = self._tag()
+        await self._send(message, "timer", at=FAR_OFF, key=message)
+        await self._ask(lambda client: client.withdraw(self._id, key=message))
+        self.told.withdrawn.append(message)
+        self.did["withdrawals"] += 1
+
+    async def _append(self):
+        message = self._tag()
+        await self._insist(lambda: self._cluster.backend.append(self._id, message, idempotency_key=message))
+        self.told.messages.append(message)
+        self.told.modes[message] = "append"
+        self.did["appended messages"] += 1
+
+    async def _signal_ahead(self):
+        await self._signal(self._chance.getrandbits(8))
+        self.did["signals ahead of a wait"] += 1
+
+    async def _signal(self, number):
+        key = workload.signal_key(self._id, number)
+        payload = f"{key} {self._tag()}"
+        was_first = await self._insist(lambda: self._cluster.backend.signal(key, payload))
+        if self.told.signals.setdefault(key, payload) != payload and was_first:
+            self.problems.append(f"signal: session {self._id}: {key} had two first payloads")
+
+    async def _see_through(self):
+        """Follow the session and answer its calls, until a run ends in anything but a pause."""
+        while (result := await self._ask(self._follow)) is None or result.status == "paused":
+            for call in result.pending if result else ():
+                await self._answer(call)
+            await asyncio.sleep(0.05)
+        return result
 
     async def _follow(self, client):
         """Read the stream to the current run's end, and return its result. `None` if that run is not the last."""
@@ -77,16 +199,25 @@ class Customer:
         cursor = heard[-1].sequence if heard else 0
         async for chunk in client.stream(self._id, from_sequence=cursor, run_id=status.run_id):
             heard.append(chunk)
-        self.runs.add(status.run_id)
-        now = await client.status(self._id)
+        now = status if status.result else await client.status(self._id)
         return now.result if now.run_id == status.run_id else None
 
-    async def _answer(self, client, call, approved):
-        where, token = (self._id, call.tool_call_id), CUSTOMER
-        if call.kind == "client":
-            token = f"answer {random.random()}"
-            answer = await client.submit_tool_result(*where, result=token)
-        else:
-            answer = await (client.approve if approved else client.deny)(*where)
-        if answer.status == "accepted":
+    async def _answer(self, call):
+        if call.kind == "signal":
+            await self._signal(sum(call.tool_call_id.encode()))
+            self.did["signals to a waiting call"] += 1
+            return
+        where, approves = (self._id, call.tool_call_id), self._chance.random() < 0.8
+
+        async def answer(client):
+            if call.kind == "client":
+                token = f"answer {random.random()}"
+                return token, await client.submit_tool_result(*where, result=token)
+            return self._id, await (client.approve if approves else client.deny)(*where)
+
+        token, told = await self._ask(answer)
+        if told.status == "accepted" and "." in call.tool_call_id:
+            self.told.answers_to_children[call.tool_call_id] = token
+            self.did["answers to a sub-agent"] += 1
+        elif told.status == "accepted":
             self.told.answers[call.tool_call_id] = token

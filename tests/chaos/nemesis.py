@@ -1,12 +1,21 @@
-"""The faults, dealt in shuffled rounds so that every kind comes, and at most two at once."""
+"""The faults that strike whole processes. They come in shuffled rounds, at most two at once."""
 
 import asyncio
 import random
 from collections import Counter
 from contextlib import suppress
 
-FAULTS = ("kill", "freeze", "deploy", "cut", "black_hole", "crash_postgres")
-_WRITES = (b'"attempt":"', b'"open":', b"agent_flush_v2", b"agent_read_back_v1", b"COMMIT\0")
+FAULTS = (
+    "kill",
+    "freeze",
+    "deploy",
+    "previous_release",
+    "cut_all",
+    "black_hole",
+    "crash_postgres",
+    "restart_pgbouncer",
+    "promote_standby",
+)
 
 
 class Nemesis:
@@ -18,10 +27,7 @@ class Nemesis:
         self._lease = cluster.options["failover_after"]
         self._room = asyncio.Semaphore(2)
         self._postgres = asyncio.Lock()
-
-    @property
-    def has_dealt_all(self):
-        return all(self.dealt[fault] for fault in self._faults)
+        self._deploying = asyncio.Lock()
 
     async def run(self, is_due, is_over):
         """Deal a fault whenever `is_due(number)`, until `is_over()`. All are undone when this returns."""
@@ -47,7 +53,7 @@ class Nemesis:
         async with slot.lock:
             slot.replica.kill()
             await asyncio.sleep(dice.uniform(0, self._lease))
-            await slot.replace()
+            await slot.start(old=slot.is_old)
 
     async def _freeze(self, slot, dice):
         """It wakes just after others have taken up its runs, which is when it can do most harm."""
@@ -63,25 +69,27 @@ class Nemesis:
             slot.replica.thaw()
 
     async def _deploy(self, _, dice):
-        """A rolling deploy, or a rollback."""
-        self._cluster.release += dice.choice([1, 1, -1])
-        for slot in self._cluster.slots:
-            async with slot.lock:
-                old = slot.replica
-                await slot.replace()
-                old.terminate()
-                await old.exited()
+        """A rolling deploy of other prompts, tools and hooks, or its rollback."""
+        async with self._deploying:
+            self._cluster.release += dice.choice([1, 1, -1])
+            await self._roll(self._cluster.slots, old=False)
 
-    async def _cut(self, slot, dice):
-        """Cut every connection, then lose some writes' replies and deliver other writes late."""
+    async def _previous_release(self, _, dice):
+        """All replicas but one roll back to the first release, and are then upgraded again."""
+        async with self._deploying:
+            slots = dice.sample(self._cluster.slots, len(self._cluster.slots) - 1)
+            await self._roll(slots, old=True)
+            await asyncio.sleep(self._lease)
+            await self._roll(slots, old=False)
+
+    async def _roll(self, slots, *, old):
+        for slot in slots:
+            async with slot.lock:
+                await slot.redeploy(old=old)
+
+    async def _cut_all(self, slot, dice):
         async with slot.lock:
             slot.proxy.cut_all()
-            arms = [dice.choice([slot.proxy.drop_reply, slot.proxy.hold]) for _ in range(6)]
-            armed = [arm(dice.choice(_WRITES), skip=dice.randint(0, 5)) for arm in arms]
-            await asyncio.sleep(self._lease)
-            for fault in armed:
-                fault.disarm()
-                fault.release(wait=False)
 
     async def _black_hole(self, slot, dice):
         """Nothing gets through, and afterwards all that was sent arrives late."""
@@ -92,6 +100,18 @@ class Nemesis:
 
     async def _crash_postgres(self, _, dice):
         async with self._postgres:
-            await asyncio.to_thread(self._cluster.server.crash)
+            await asyncio.to_thread(self._cluster.postgres.primary.crash)
             await asyncio.sleep(dice.uniform(0, 1.5) * self._lease)
-            await asyncio.to_thread(self._cluster.server.start)
+            await asyncio.to_thread(self._cluster.postgres.recover)
+
+    async def _restart_pgbouncer(self, _, dice):
+        async with self._postgres:
+            self._cluster.pooler.kill()
+            await asyncio.sleep(dice.uniform(0, 1.5) * self._lease)
+            await asyncio.to_thread(self._cluster.pooler.start)
+
+    async def _promote_standby(self, _, dice):
+        async with self._postgres:
+            await asyncio.to_thread(self._cluster.postgres.promote)
+            self._cluster.pooler.point_at(self._cluster.url)
+            await asyncio.to_thread(self._cluster.postgres.add_standby)

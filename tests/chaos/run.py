@@ -1,109 +1,151 @@
-"""One chaos run: customers talk to a cluster while a nemesis breaks it, and then every session is audited."""
+"""One chaos run: customers talk to a cluster while faults strike it, and then every session is audited."""
 
 import asyncio
-import os
-import statistics
 import time
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psycopg
 
-from helix_dbos import Helix, migrate
-from helix_dbos.testing.postgres import ThrowawayPostgres
+from helix_dbos import Helix
+from tests.chaos import figures
+from tests.chaos.checks import audit_conversations, errors
 from tests.chaos.cluster import Cluster
 from tests.chaos.customer import Customer
 from tests.chaos.nemesis import FAULTS, Nemesis
-from tests.faults import sabotage, workload
-from tests.faults.audit import audit
-from tests.support.replicas import Replicas
+from tests.chaos.storm import LONGEST_HOLD_SECONDS, Storm
+from tests.faults import sabotage
+from tests.faults.audit import come_to_rest
+from tests.support.sql import execute
+from tests.support.waiting import eventually
 
-_COUNTS = {
-    "runs": "SELECT count(*) FROM helix.agent_runs",
-    "runs taken over": "SELECT count(*) FROM helix.agent_runs WHERE claims > 1",
-    "writes voided": "SELECT count(*) FROM helix.agent_checkpoints WHERE kind = 'void'",
-    "transactional effects": "SELECT count(*) FROM effects",
-    "calls with an unknown outcome": (
-        "SELECT count(*) FROM helix.agent_messages WHERE strpos(body::text, 'outcome_unknown') > 0"
-    ),
-}
+_RUNNING = "SELECT 1 FROM helix.agent_sessions WHERE status IN ('queued', 'active')"
+_SECONDS_TO_REST = 300
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """It goes on until `runs` runs have ended and each fault has been dealt, or for `max_seconds`."""
+    """It goes on until `goal` faults have struck statements of runs, and every fault and feature has had its turn."""
 
     seed: int = 1
-    runs: int = 2000
+    goal: int = 100_000
+    chance: float = 0.25
+    """That a statement is struck."""
     replicas: int = 3
-    customers: int = 24
+    customers: int = 40
     faults: tuple[str, ...] = FAULTS
-    runs_per_fault: int = 20
-    """Faults keep step with the work and not the clock, so that a slow machine is not always down."""
+    spacing: int = 1000
+    """Faults on statements between two on processes. By the clock, a slow machine would always be down."""
     failover_after: float = 2.0
     pace: float = 0.3
-    max_seconds: float = 1800
+    max_seconds: float = 3600
     fence: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
-    figures: dict
+    fired: Counter
+    """Faults on statements, by purpose and kind."""
+    dealt: dict
+    exercised: dict
+    errors: dict
+    seconds: dict
     problems: list[str]
 
 
-async def run_chaos(plan, folder):
+async def run_chaos(plan, folder, show_progress=lambda fired: None):
     """The replicas' logs are left in `folder`."""
-    with ThrowawayPostgres() as server, Replicas(folder) as replicas:
-        migrate(server.url)
-        workload.create_effects(server.url)
-        if not plan.fence:
-            sabotage.remove_fence(server.url)
-        lease = plan.failover_after
-        options = {"failover_after": lease, "drain_timeout": lease / 4, "database_timeout": 2 * lease}
-        async with Cluster(server, replicas, folder, plan.replicas, pace=plan.pace, **options) as cluster:
-            began, nemesis = time.monotonic(), Nemesis(cluster, plan.seed, plan.faults)
-            customers = await _storm(plan, cluster, nemesis)
-            seconds = time.monotonic() - began
-            problems = [*cluster.problems(), *(line for each in customers for line in each.problems)]
-            async with Helix(server.url, worker=False) as helix:
-                problems += await audit(helix, server.url, replicas.ledger, [each.told for each in customers])
-        figures = _figures(server.url, customers) | {"faults": dict(nemesis.dealt), "seconds": round(seconds)}
-    if figures["runs"] < plan.runs:
-        problems.append(f"slow: only {figures['runs']} runs were made in {plan.max_seconds} s")
-    return Report(figures, problems)
+    storm, lease = Storm(plan.chance), plan.failover_after
+    options = {"failover_after": lease, "drain_timeout": lease / 4, "database_timeout": 2 * lease}
+    options |= {"pace": plan.pace, "goes_on": 0.35, "breaks": 0.02}
+    async with Cluster(folder, storm, plan.replicas, **options) as cluster:
+        chaos, began = _Chaos(plan, cluster, storm), time.monotonic()
+        await chaos.run(show_progress)
+        ended = time.monotonic()
+        problems = await _audit(cluster, chaos.customers)
+        return Report(
+            fired=storm.fired,
+            dealt={"upgrade, with its migration": 1, **chaos.nemesis.dealt},
+            exercised=figures.exercised(cluster.url, chaos.customers),
+            errors=dict(sum((each.errors for each in chaos.customers), Counter()).most_common()),
+            seconds={"faults": round(ended - began), "audit": round(time.monotonic() - ended)},
+            problems=problems + [f"unexercised: {name}" for name in chaos.lacking()],
+        )
 
 
-async def _storm(plan, cluster, nemesis):
-    customers, deadline = [], time.monotonic() + plan.max_seconds
+class _Chaos:
+    def __init__(self, plan, cluster, storm):
+        self.customers = []
+        self.nemesis = Nemesis(cluster, plan.seed, plan.faults)
+        self._plan = plan
+        self._cluster = cluster
+        self._storm = storm
+        self._is_over = False
 
-    def runs():
-        return sum(len(each.runs) for each in customers)
+    async def run(self, show_progress):
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(self._plan.customers):
+                tasks.create_task(self._serve_customers())
+            tasks.create_task(self._deal_faults())
+            await self._await_goal(show_progress)
+            self._is_over = True
+        self._storm.chance = 0
+        await asyncio.sleep(LONGEST_HOLD_SECONDS)
 
-    def is_over():
-        return (runs() >= plan.runs and nemesis.has_dealt_all) or time.monotonic() > deadline
+    def lacking(self):
+        """What has still to happen."""
+        if (fired := self._storm.fired_in_runs) < self._plan.goal:
+            return [f"only {fired} faults have fired"]
+        if waiting := [fault for fault in self._plan.faults if not self.nemesis.dealt[fault]]:
+            return waiting
+        if not self._cluster.is_upgraded:
+            return ["the upgrade"]
+        unused = [
+            name for name, count in figures.exercised(self._cluster.url, self.customers).items() if not count
+        ]
+        return unused + figures.never_struck(self._storm.fired)
 
-    async def serve_customers():
-        while not is_over():
-            customers.append(customer := Customer(cluster, f"c{plan.seed}-{len(customers)}"))
-            await customer.converse(is_over)
+    async def _await_goal(self, show_progress):
+        deadline = time.monotonic() + self._plan.max_seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(1)
+            show_progress(self._storm.fired_in_runs)
+            with suppress(psycopg.OperationalError):
+                if not await asyncio.to_thread(self.lacking):
+                    return
 
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(nemesis.run(lambda dealt: runs() >= dealt * plan.runs_per_fault, is_over))
-        for _ in range(plan.customers):
-            tasks.create_task(serve_customers())
-    return customers
+    async def _serve_customers(self):
+        while not self._is_over:
+            customer = Customer(self._cluster, f"c{self._plan.seed}-{len(self.customers)}")
+            self.customers.append(customer)
+            await customer.converse(lambda: self._is_over)
+
+    async def _deal_faults(self):
+        def is_due(dealt):
+            return self._storm.fired_in_runs >= (dealt + 1) * self._plan.spacing
+
+        while not (is_due(0) or self._is_over):
+            await asyncio.sleep(0.1)
+        await self._cluster.upgrade()
+        if not self._plan.fence:
+            sabotage.remove_fence(self._cluster.url)
+        await self.nemesis.run(is_due, lambda: self._is_over)
 
 
-def _figures(url, customers):
-    with psycopg.connect(url) as connection:
-        counts = {name: connection.execute(query).fetchone()[0] for name, query in _COUNTS.items()}
-    turns = [seconds for each in customers for seconds in each.turn_seconds] or [0]
-    return counts | {
-        "sessions": len(customers),
-        "messages acknowledged": sum(len(each.told.messages) for each in customers),
-        "answers accepted": sum(len(each.told.answers) for each in customers),
-        "chunks read live": sum(len(each.told.heard) for each in customers),
-        "median turn, seconds": round(statistics.median(turns), 1),
-        "longest turn, seconds": round(max(turns), 1),
-        "load average": round(os.getloadavg()[1], 1),
-    }
+async def _audit(cluster, customers):
+    conversations = [each.told for each in customers]
+    async with Helix(cluster.url, worker=False, retention=None) as helix:
+        with suppress(AssertionError):  # The audit says what has not come to rest.
+            await come_to_rest(helix, *conversations, timeout=_SECONDS_TO_REST)
+            await eventually(
+                lambda: not execute(cluster.url, _RUNNING), interval=0.5, timeout=_SECONDS_TO_REST
+            )
+        await cluster.shut_down()
+        problems = await audit_conversations(helix, cluster.url, cluster.replicas.ledger, conversations)
+    for replica in cluster.replicas.started:
+        if replica.has_opened and replica.pid not in cluster.old_pids:
+            problems += [
+                f"untyped: replica {replica.pid} logged {line}" for line in errors.in_log(replica.log)
+            ]
+    return [*cluster.problems(), *(line for each in customers for line in each.problems), *problems]

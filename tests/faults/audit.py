@@ -13,7 +13,7 @@ from helix_dbos.results import MAX_PAGE, RUNNING
 from helix_dbos.values.patches import apply
 from tests.faults import workload
 from tests.support.agents import all_chunks, surviving
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 MAX_STARTS = 4
 FAR_OFF = timedelta(days=1)
@@ -43,12 +43,14 @@ class Promises:
     inherited: int = 0
     """How many messages a fork began with, and then their state."""
     inherited_state: dict = field(default_factory=dict)
+    may_fail_with: tuple[str, ...] = ("framework_cancelled",)
+    """The codes with which its runs have a reason to fail."""
 
 
-async def come_to_rest(helix, *sessions):
+async def come_to_rest(helix, *sessions, timeout=PATIENCE):
     """Wait until nothing more should happen to these sessions without a caller."""
     for promises in sessions:
-        await eventually(partial(_is_at_rest, helix, promises), interval=0.1)
+        await eventually(partial(_is_at_rest, helix, promises), interval=0.1, timeout=timeout)
 
 
 async def _is_at_rest(helix, promises):
@@ -127,7 +129,7 @@ async def _session_problems(helix, promises, effects, runs, reports):
         "tool": _tool_runs(rows, runs),
         "state": _state(snapshot),
         "stream": _stream(promises, snapshot, own, modes, await all_chunks(helix, promises.session_id)),
-        "run": _failures(ended),
+        "run": _failures(promises, ended),
     }
     for kind, details in checks.items():
         for detail in details:
@@ -232,9 +234,13 @@ def _state(snapshot):
         yield f"{expected} wrote to it, and it is {snapshot.state}"
 
 
-def _failures(runs):
+def _failures(promises, runs):
     for run in runs:
-        if run.error and run.error.code != "framework_cancelled" and run.error.message != workload.STUMBLED:
+        if (
+            run.error
+            and run.error.code not in promises.may_fail_with
+            and run.error.message != workload.STUMBLED
+        ):
             yield f"it failed with {run.error!r}"
 
 

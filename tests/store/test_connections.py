@@ -1,27 +1,20 @@
 """Behind PgBouncer in transaction mode, and as a role that may only read and write rows."""
 
 import asyncio
-import os
-import socket
-import subprocess
-import tempfile
 from datetime import timedelta
-from pathlib import Path
 
 import psycopg
 import pytest
 from sqlalchemy import text
 
 from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
-from helix_dbos.store.location import parameters_of
 from helix_dbos.store.tool_transaction import ToolTransaction
 from helix_dbos.testing import Call, CuttingProxy
 from tests.support.agents import agent_calling, all_chunks, streamed_text
 from tests.support.deployments import app, hanging
 from tests.support.operating import column, count, echo, sql, tool_results
-from tests.support.programs import require
-from tests.support.sql import changed
-from tests.support.waiting import eventually, eventually_sync
+from tests.support.pgbouncer import PgBouncer
+from tests.support.waiting import eventually
 
 SERVER_CONNECTIONS = 5
 
@@ -29,31 +22,8 @@ SERVER_CONNECTIONS = 5
 @pytest.fixture
 def pooled(empty_database_url):
     """The URL of a PgBouncer that has few server connections, and no support for prepared statements."""
-    program = require("pgbouncer")
-    target = parameters_of(empty_database_url)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        config = Path(folder, "pgbouncer.ini")
-        config.write_text(
-            f"[databases]\n{target['dbname']} = {' '.join(f'{name}={value}' for name, value in target.items())}\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-            f"pool_mode = transaction\ndefault_pool_size = {SERVER_CONNECTIONS}\nserver_round_robin = 1\n"
-            "log_connections = 0\nlog_disconnections = 0\n"
-        )
-        # It refuses to run as root.
-        with subprocess.Popen([program, config], user="nobody" if os.geteuid() == 0 else None) as pooler:
-            try:
-                eventually_sync(lambda: listens(port))
-                yield changed(empty_database_url, host="127.0.0.1", port=str(port))
-            finally:
-                pooler.kill()
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with PgBouncer(empty_database_url, default_pool_size=SERVER_CONNECTIONS, server_round_robin=1) as pooler:
+        yield pooler.url
 
 
 @tool(requires_approval=True, transactional=True)
