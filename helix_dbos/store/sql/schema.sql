@@ -1190,7 +1190,11 @@ BEGIN
         INSERT INTO agent_budgets (digest, starts) VALUES (given->>'digest', began) ON CONFLICT DO NOTHING;
         DELETE FROM agent_budgets WHERE digest = given->>'digest' AND starts < began - 31;
     END LOOP;
-    WITH gone AS (DELETE FROM agent_reservations WHERE budget = budget_key AND settled RETURNING amount)
+    -- A request that cost nothing may have no ledger row, so its reservation stays a while to show that it is over.
+    WITH gone AS (
+        DELETE FROM agent_reservations WHERE budget = budget_key AND settled
+            AND (amount > 0 OR made_at < now() - interval '10 minutes' OR EXISTS (SELECT FROM agent_ledger WHERE id = request))
+        RETURNING amount)
     SELECT coalesce(sum(amount), 0) INTO moved FROM gone;
     SELECT coalesce(sum(amount), 0) INTO reserved FROM agent_reservations WHERE budget = budget_key;
     IF moved + reserved + wanted > unspent THEN
@@ -1210,7 +1214,8 @@ END $$;
 
 -- Reserves each request's `amount` in all of `budgets`, which every caller lists in the same order.
 -- A request is 'granted', or has to 'wait' until others are settled, or finds the tightest budget 'spent'. If that
--- has less than its amount but at least its `least`, it gets all that is left. Asking again for one changes nothing.
+-- has less than its amount but at least its `least`, it gets all that is left. Asking again for one changes nothing,
+-- also if the network delivers the question once the request is over. An owner that has lost its run gets nothing.
 CREATE FUNCTION agent_reserve_v1(budgets jsonb, requests jsonb) RETURNS TABLE (verdict text, tightest integer, remaining numeric)
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
 DECLARE
@@ -1227,8 +1232,10 @@ BEGIN
         IF n = 0 OR balance.unspent < remaining THEN SELECT n, balance.unspent INTO tightest, remaining; END IF;
     END LOOP;
     FOR asked IN SELECT * FROM jsonb_to_recordset(requests) r (id uuid, run uuid, epoch integer, amount numeric, "least" numeric) LOOP
-        IF EXISTS (SELECT FROM agent_reservations WHERE request = asked.id) THEN
+        IF EXISTS (SELECT FROM agent_reservations WHERE request = asked.id) OR EXISTS (SELECT FROM agent_ledger WHERE id = asked.id) THEN
             verdict := 'granted';
+        ELSIF asked.run IS NOT NULL AND NOT EXISTS (SELECT FROM agent_runs WHERE id = asked.run AND epochs = asked.epoch AND status IS NULL) THEN
+            verdict := 'wait';
         ELSIF asked.least > remaining OR (remaining <= 0 AND asked.amount > 0) THEN
             verdict := 'spent';
         ELSIF least(asked.amount, remaining) > room THEN

@@ -20,7 +20,7 @@ from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.support.agents import agent_calling
 from tests.support.deployments import results
 from tests.support.replicas import die, ledger
-from tests.support.spending import CENT, PRICES, USED, delegating, spender, total
+from tests.support.spending import CENT, PRICES, USED, delegating, nothing, spender, total
 from tests.support.waiting import eventually
 from tests.support.windows import Windowed, long_lived, said
 
@@ -206,6 +206,38 @@ async def test_a_reservation_whose_answer_is_lost_is_made_once(serve, proxy):
     fault = proxy.drop_reply(b"agent_reserve_v1")
     assert await outcomes(helix, 3) == ["completed", "completed", SPENT]
     assert fault.fired
+
+
+@pytest.mark.parametrize("first_request", ["is billed", "is refused by the provider"])
+@pytest.mark.parametrize("arrives", ["during its run", "after its run"])
+async def test_a_reservation_that_arrives_after_its_request_is_over_holds_nothing(
+    serve, proxy, sql, first_request, arrives
+):
+    async def script(messages):
+        asked.append(messages)
+        if len(asked) == 1 and first_request != "is billed":
+            raise ProviderError("Busy.", retry_after=0)
+        if len(asked) == 3 and arrives == "during its run":
+            await held.release_async()
+        return Reply(calls=[Call("nothing")] if len(asked) < 3 else [], usage=USED)
+
+    asked, held = [], proxy.hold(b"agent_reserve_v1")
+    agent = Agent("agent", model=ScriptedModel(script), tools=[nothing], budget=Budget("b", usd=1))
+    helix = await serve(agent, url=proxy.url, prices=PRICES)
+    assert await outcomes(helix, 1) == ["completed"]
+    await held.release_async()
+    assert sql("SELECT count(*) FROM helix.agent_reservations WHERE NOT settled") == [(0,)]
+
+
+async def test_a_reservation_that_arrives_after_its_run_was_stopped_holds_nothing(serve, proxy, sql):
+    helix = await serve(spender(budget=Budget("b", usd=1)), url=proxy.url, prices=PRICES)
+    late = proxy.delay(b"agent_reserve_v1")
+    run = await helix.start("agent", "go")
+    await late.wait_async()
+    await helix.interrupt(run.session_id)
+    assert (await run.result()).status == "interrupted"
+    await late.release_async()
+    assert sql("SELECT count(*) FROM helix.agent_reservations") == [(0,)]
 
 
 @pytest.mark.parametrize(
