@@ -132,3 +132,12 @@ async def test_each_release_is_killed_in_turn_and_the_other_finishes_its_runs(fl
         failed = [name for name in steps for row in await tool_rows(helix, name) if row.tool_result.failed]
     assert failed == ["tool", "tool"]
     assert len(fleet.children("child")) == len(fleet.children("companion")) == 2
+
+
+async def test_a_request_that_a_kill_cuts_off_is_in_the_ledger_whichever_release_notices(fleet):
+    new = await fleet.start(NEW)
+    await fleet.hang(new, "s", "talk!")
+    await new.kill()
+    await fleet.start(OLD)
+    await fleet.reach("completed", "s")
+    assert fleet.sql("SELECT estimated FROM helix.agent_ledger") == [(True,)]

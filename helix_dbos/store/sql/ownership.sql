@@ -40,22 +40,13 @@ WHERE key = (SELECT key FROM {schema}.agent_sessions WHERE id = %(id)s FOR NO KE
     AND owner IS NOT DISTINCT FROM %(owner)s::uuid;
 
 -- name: release_orphans
--- An owner that had no calls to run was asking its model, so the ledger gets a row for that request.
-WITH released AS (
-    {release_sessions}
-    WHERE key = ANY (ARRAY(
-        SELECT key FROM {schema}.agent_sessions s
-        WHERE owner IS NOT NULL
-            AND NOT EXISTS (SELECT FROM {schema}.agent_replicas WHERE id = s.owner AND alive_until > %(as_of)s)
-        FOR NO KEY UPDATE SKIP LOCKED))
-    RETURNING key, id, run_id, epoch, agent, tenant_id, user_id, message_count
-), cut AS (
-    INSERT INTO {schema}.agent_ledger (id, tenant_id, user_id, agent, estimated, cost)
-    SELECT {schema}.agent_cut_request_v1(run_id, epoch - 1), tenant_id, user_id, agent, true, 0 FROM released s
-    WHERE NOT EXISTS (SELECT FROM {schema}.agent_facts WHERE session = s.key AND kind = 'call' AND position = s.message_count - 1)
-    ON CONFLICT (id) DO NOTHING
-)
-SELECT id, run_id::text, agent FROM released;
+{release_sessions}
+WHERE key = ANY (ARRAY(
+    SELECT key FROM {schema}.agent_sessions s
+    WHERE owner IS NOT NULL
+        AND NOT EXISTS (SELECT FROM {schema}.agent_replicas WHERE id = s.owner AND alive_until > %(as_of)s)
+    FOR NO KEY UPDATE SKIP LOCKED))
+RETURNING id, run_id::text, agent;
 
 -- name: bury_replicas
 -- A replica that has gone may have taken queued runs with it, or been the last of its version.

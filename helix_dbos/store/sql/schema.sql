@@ -1132,6 +1132,21 @@ CREATE FUNCTION agent_cut_request_v1(run uuid, epoch integer) RETURNS uuid LANGU
     SELECT left(encode(sha256(uuid_send(run) || int4send(epoch)), 'hex'), 32)::uuid
 $$;
 
+-- An owner that died with no calls to run was asking its model, so the ledger gets a row for that request.
+-- It is a trigger because a replica of the first release may be the one that takes the run from the dead owner.
+CREATE FUNCTION agent_note_cut_request_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO agent_ledger (id, tenant_id, user_id, agent, estimated, cost)
+    SELECT agent_cut_request_v1(OLD.run_id, OLD.epoch), OLD.tenant_id, OLD.user_id, OLD.agent, true, 0
+    WHERE NOT EXISTS (SELECT FROM agent_replicas WHERE id = OLD.owner AND alive_until > now())
+        AND NOT EXISTS (SELECT FROM agent_facts WHERE session = OLD.key AND kind = 'call' AND position = OLD.message_count - 1)
+    ON CONFLICT (id) DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_owner_lost AFTER UPDATE OF owner ON agent_sessions FOR EACH ROW
+    WHEN (NEW.version = OLD.version AND OLD.owner IS NOT NULL AND NEW.owner IS NULL) EXECUTE FUNCTION agent_note_cut_request_v1();
+
 -- Puts a request in the ledger if it has `usage`, and settles its reservations. Doing so again changes nothing.
 -- An owner's first request is the one that a kill has cut off, if any has, and so gives that one its estimate.
 CREATE FUNCTION agent_effect_bill_v1(INOUT s agent_sessions, bill jsonb) LANGUAGE plpgsql AS $$
