@@ -20,9 +20,7 @@ _SHOWN = 20
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", default=Plan.seed, help="Fixes the messages and the faults, but not their timing.")
 @click.option("--goal", default=Plan.goal, type=click.IntRange(1), help="Faults on the statements of runs.")
-@click.option(
-    "--chance", default=Plan.chance, type=click.FloatRange(0, 1), help="That a statement is struck."
-)
+@click.option("--chance", default=Plan.chance, type=click.FloatRange(0, 1), help="That a write is struck.")
 @click.option("--replicas", default=Plan.replicas, type=click.IntRange(2))
 @click.option("--customers", default=Plan.customers, type=click.IntRange(1), help="Conversations at once.")
 @click.option("--fault", "faults", default=FAULTS, multiple=True, type=click.Choice(FAULTS))

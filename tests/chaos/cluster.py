@@ -5,11 +5,9 @@ import random
 import signal
 from contextlib import AsyncExitStack, suppress
 
-import httpx
 import psycopg
 
 from helix_dbos import Helix, migrate
-from helix_dbos.client import HelixClient
 from tests.chaos import app
 from tests.chaos.storm import StormProxy
 from tests.faults import workload
@@ -100,9 +98,6 @@ class Cluster:
         proxies = [self._pooled_proxy() for _ in range(self._size - 1)]
         proxies.append(stack.enter_context(StormProxy(self._storm, lambda: self.url, gently=True)))
         self.replicas = stack.enter_context(Replicas(self.folder))
-        self._http = await stack.enter_async_context(
-            httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=0), trust_env=False)
-        )
         self.slots = [Slot(self, number, proxy) for number, proxy in enumerate(proxies)]
         await asyncio.gather(*(slot.start(old=True) for slot in self.slots))
 
@@ -126,11 +121,11 @@ class Cluster:
         proxy.is_sheltered = False
         self.is_upgraded = True
 
-    def client(self, user, *, may_be_old):
-        """A client of any replica, and whether that is of the first release."""
-        slot = random.choice([slot for slot in self.slots if may_be_old or not slot.is_old])
-        options = {"timeout": app.SILENCE_SECONDS, "max_retries": 0, "http_client": self._http}
-        return HelixClient(slot.address, headers={"x-user": user}, **options), slot.is_old
+    def any_address(self, *, may_be_old):
+        """The direct replica gets fewer requests, since few of its statements can be struck."""
+        slots = [slot for slot in self.slots if may_be_old or not slot.is_old]
+        [slot] = random.choices(slots, [1 if slot is self.slots[-1] else 5 for slot in slots])
+        return slot.address
 
     async def takeovers(self):
         """How often a run has passed to another replica. While the database is away, the last count."""

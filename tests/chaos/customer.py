@@ -5,7 +5,10 @@ import random
 from collections import Counter
 from datetime import timedelta
 
+import httpx
+
 from helix_dbos import AgentAlreadyRunningError, HelixError, StaleStateError
+from helix_dbos.client import HelixClient
 from helix_dbos.results import RUNNING
 from tests.chaos import app
 from tests.chaos.checks.conversation import Conversation
@@ -41,6 +44,7 @@ class Customer:
         self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
         self._id = f"{app.THRIFTY}-{name}" if self._is_full and chance.random() < 0.15 else name
         self._said = 0
+        self._http = httpx.AsyncClient(trust_env=False, verify=False)
         self.told = Conversation(self._id, reported=cluster.is_upgraded)
         self.did = Counter()
         self.errors = Counter()
@@ -58,6 +62,8 @@ class Customer:
         except Exception as error:
             kind = "untyped" if is_untyped(error) else "refused"
             self.problems.append(f"{kind}: session {self._id}: {error!r}, from {error.__cause__!r}")
+        finally:
+            await self._http.aclose()
 
     async def _turn(self):
         chance = self._chance
@@ -117,8 +123,9 @@ class Customer:
         """Make a request over HTTP, of another replica each time."""
 
         async def of_any_replica():
-            client, _ = self._cluster.client(self._id, may_be_old=self._may_use_old)
-            return await request(client)
+            address = self._cluster.any_address(may_be_old=self._may_use_old)
+            options = {"timeout": app.SILENCE_SECONDS, "max_retries": 0, "http_client": self._http}
+            return await request(HelixClient(address, headers={"x-user": self._id}, **options))
 
         return await self._insist(of_any_replica)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -52,6 +53,7 @@ class Nemesis:
     async def _kill(self, slot, dice):
         async with slot.lock:
             slot.replica.kill()
+            self._cluster.replicas.ledger.append("killed", at=time.time())
             await asyncio.sleep(dice.uniform(0, self._lease))
             await slot.start(old=slot.is_old)
 

@@ -67,7 +67,7 @@ class Provider:
             async for word in self._words():
                 yield word
             if random.random() < self.breaks:
-                raise ProviderError("The stream broke.", code="provider_unavailable", retryable=True)
+                raise ProviderError("The stream broke.", code="provider_unavailable")
             yield Reply(calls=self._calls(messages), usage=_bill(messages, facts))
 
         return ScriptedModel(script)

@@ -30,8 +30,8 @@ class Plan:
 
     seed: int = 1
     goal: int = 100_000
-    chance: float = 0.25
-    """That a statement is struck."""
+    chance: float = 0.5
+    """That a write is struck. Other statements get a share of it."""
     replicas: int = 3
     customers: int = 40
     faults: tuple[str, ...] = FAULTS
@@ -89,8 +89,7 @@ class _Chaos:
                 tasks.create_task(self._serve_customers())
             tasks.create_task(self._deal_faults())
             await self._await_goal(show_progress)
-            self._is_over = True
-        self._storm.chance = 0
+            self._is_over, self._storm.chance = True, 0
         await asyncio.sleep(LONGEST_HOLD_SECONDS)
 
     def lacking(self):

@@ -6,6 +6,8 @@ from functools import lru_cache
 UPKEEP = "heartbeats and polls"
 """Replicas send these whether or not a run is going, so their faults do not count toward a run's goal."""
 OTHER = "other"
+DBOS = "DBOS's steps and workflows"
+READS = ("stream reads", "session reads")
 
 _PURPOSES = {
     "commits": r"agent_commit_v",
@@ -18,9 +20,9 @@ _PURPOSES = {
     "mail": r"agent_(post|withdraw)_v|^WITH due AS \(|AS message_id, m\.fingerprint",
     "signals": r"^INSERT INTO \S+agent_signals|^SELECT \S+agent_announce_v|^SELECT key, format, payload",
     "on_result": r"^WITH settled AS|o\.outcome::text|^INSERT INTO reports",
-    "tools' transactions": r"^INSERT INTO effects|application_name = \$|set_config\('application_name'",
-    UPKEEP: r"agent_replicas|SKIP LOCKED|NOWAIT|AS number|WHERE owner = \$|due_at <= now|NOT announced",
-    "DBOS's steps and workflows": r"^(INSERT INTO|UPDATE) \S+workflow_status|operation_outputs",
+    "tools' transactions": r"^INSERT INTO effects|pg_terminate_backend|^SET CONSTRAINTS",
+    UPKEEP: r"agent_replicas|SKIP LOCKED|NOWAIT|AS number|WHERE owner = \$|due_at <= now|NOT announced|pg_class",
+    DBOS: r"(INSERT INTO|UPDATE) \S+workflow_(status|input)|\.operation_outputs",
     "stream reads": r"string_agg\(body",
     "session reads": r"(?i)^(SELECT|WITH).*(\.id|\bid|\bkey|\bsession|\bparent) = (CAST\()?\$",
 }

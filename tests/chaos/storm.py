@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import threading
 from collections import Counter
 from functools import partial
@@ -11,13 +12,16 @@ from helix_dbos.testing import CuttingProxy
 from helix_dbos.testing.proxy_faults import Fault
 from helix_dbos.testing.proxy_link import Link
 from helix_dbos.testing.proxy_protocols import PostgresStream
-from tests.chaos.statements import OF_RUNS, OTHER, UPKEEP, Statements
+from tests.chaos.statements import DBOS, OF_RUNS, OTHER, READS, UPKEEP, Statements
 
 KINDS = {"cut": "cut", "hold": "held", "drop_reply": "reply lost"}
 LONGEST_HOLD_SECONDS = 2
-_GENTLY = 0.1
-"""The share of the usual chance that is left where a fault costs seconds, or a new Postgres backend."""
-_STRUCK_GENTLY = (UPKEEP, OTHER, "DBOS's steps and workflows")
+_GENTLY = 0.05
+"""The share of a write's chance that is left where a fault costs seconds, or a new Postgres backend."""
+_SHARES = {UPKEEP: _GENTLY, OTHER: _GENTLY / 5, DBOS: _GENTLY} | dict.fromkeys(READS, 0.6)
+_ATTEMPT = re.compile(rb'"attempt":"[^"]*"')
+_MOST_REFUSALS = 4
+"""Of one write. After eight, while the database answers, the write's run rightly fails."""
 
 
 class Storm:
@@ -26,7 +30,17 @@ class Storm:
     def __init__(self, chance):
         self.chance = chance
         self._fired = Counter()
+        self._refused = Counter()
         self._lock = threading.Lock()
+
+    def choose_kind(self, request):
+        kind = random.choice(list(KINDS))
+        write, is_attempt = _ATTEMPT.subn(b"", request)
+        if not is_attempt or kind == "drop_reply":
+            return kind
+        with self._lock:
+            self._refused[hash(write)] += 1
+            return kind if self._refused[hash(write)] <= _MOST_REFUSALS else "drop_reply"
 
     def count(self, purpose, kind):
         with self._lock:
@@ -49,7 +63,7 @@ class StormProxy(CuttingProxy):
         self.is_sheltered = False
         self._storm = storm
         self._route = route
-        self._share = _GENTLY if gently else 1
+        self._share = _GENTLY / 2 if gently else 1
         super().__init__(route())
 
     async def _connect(self):
@@ -65,10 +79,10 @@ class StormProxy(CuttingProxy):
         purpose = statements.read(request)
         if purpose is None or self.is_sheltered:
             return None
-        share = _GENTLY if was_in_transaction or purpose in _STRUCK_GENTLY else self._share
+        share = min(self._share, _SHARES.get(purpose, 1), _GENTLY if was_in_transaction else 1)
         if random.random() >= share * self._storm.chance:
             return None
-        return _Strike(random.choice(list(KINDS)), request, partial(self._storm.count, purpose))
+        return _Strike(self._storm.choose_kind(request), request, partial(self._storm.count, purpose))
 
 
 class _StormLink(Link):

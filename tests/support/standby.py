@@ -19,6 +19,7 @@ class ReplicatedPostgres:
         with ExitStack() as self._servers:
             self.primary = self._servers.enter_context(ThrowawayPostgres(settings=_SETTINGS))
             self.url = self.primary.url
+            _trust_logins(self.primary)
             self.add_standby()
             self._servers = self._servers.pop_all()
         return self
@@ -63,3 +64,10 @@ class ReplicatedPostgres:
 def _wait_for_standbys(url, names):
     execute(url, f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
     execute(url, "SELECT pg_reload_conf()")
+
+
+def _trust_logins(server):
+    """Checking a password costs more than most statements do, and each cut connection is opened again."""
+    rules = server.folder / "data" / "pg_hba.conf"
+    rules.write_text(rules.read_text().replace("scram-sha-256", "trust"))
+    execute(server.url, "SELECT pg_reload_conf()")

@@ -5,7 +5,7 @@ import re
 from helix_dbos import HelixError
 
 _DRIVERS = re.compile(r"psycopg|sqlalchemy|OperationalError|InterfaceError")
-_LOGGED_FAULT = re.compile(r"^\S+ \S+ (?:ERROR|CRITICAL) (?:helix_dbos|asyncio|uvicorn)\S*: .*", re.MULTILINE)
+_LOGGED_FAULT = re.compile(r"^\S+ \S+ (?:ERROR|CRITICAL) (?:helix_dbos|asyncio)\S*: .*", re.MULTILINE)
 
 
 def is_untyped(error):

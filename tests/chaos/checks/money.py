@@ -7,11 +7,13 @@ from tests.chaos import app
 
 ROWS = "SELECT user_id, estimated, input_tokens, reasoning_tokens, cost FROM helix.agent_ledger"
 UNSETTLED = """
-    SELECT DISTINCT s.user_id, held.request FROM helix.agent_reservations held
+    SELECT DISTINCT s.user_id, held.request, r.status, extract(epoch FROM r.ended_at)::float
+    FROM helix.agent_reservations held
     JOIN helix.agent_runs r ON r.id = held.run_id JOIN helix.agent_sessions s ON s.key = r.session
     WHERE NOT held.settled AND held.epoch = r.epochs
 """
 """The reservations of owners that saw their runs to the end. That of an owner that was lost counts as spent."""
+_SECONDS_TO_GIVE_BACK = 15
 
 
 def ledger(root, rows, began, billed, lost_owners):
@@ -33,7 +35,7 @@ def ledger(root, rows, began, billed, lost_owners):
         yield f"{cut_off} requests were cut off and {lost_owners} owners lost, and it has {estimates} estimates"
 
 
-def budget(root, rows, unsettled, lost_owners):
+def budget(root, rows, lost_owners):
     """The last request that fits gets whatever is left, so spending may pass the limit by less than one request."""
     limit = app.budget_of(root.id)
     spent = sum(cost for _, estimated, _, _, cost in rows if not estimated)
@@ -43,5 +45,10 @@ def budget(root, rows, unsettled, lost_owners):
     refused_early = (len(rows) + 1) * app.REQUEST_COST <= limit
     if "framework_budget_exceeded" in codes and refused_early and not lost_owners:
         yield f"a request was refused after only {len(rows)} under ${limit}"
-    for _, request in unsettled:
-        yield f"the reservation for {request} outlived its run"
+
+
+def reservations(unsettled, kills):
+    """A run that is stopped as it reserves gives that back just after its end, unless its process is killed first."""
+    for _, request, status, ended in unsettled:
+        if status != "interrupted" or not any(0 <= at - ended < _SECONDS_TO_GIVE_BACK for at in kills):
+            yield f"the one for {request} outlived its run"
