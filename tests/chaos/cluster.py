@@ -3,7 +3,8 @@
 import asyncio
 import random
 import signal
-from contextlib import AsyncExitStack, suppress
+import time
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import psycopg
 
@@ -22,6 +23,7 @@ from tests.support.waiting import eventually
 _POOLER = {"default_pool_size": 60, "max_client_conn": 900, "listen_backlog": 1024, "server_login_retry": 0.2}
 _TAKEOVERS = "SELECT coalesce(sum(claims - 1), 0) FROM helix.agent_runs WHERE claims > 1"
 _PATIENCE = 300
+_SECONDS_TO_RECONNECT = 2
 
 
 class Slot:
@@ -62,6 +64,12 @@ class Slot:
         await self.start(old=old)
         last.terminate()
         await last.exited(_PATIENCE)
+        self._cluster.note_end(last, killed=False)
+
+    def kill(self):
+        self.address = None  # Another program may take the port.
+        self.replica.kill()
+        self._cluster.note_end(self.replica, killed=True)
 
 
 class Cluster:
@@ -78,6 +86,9 @@ class Cluster:
         self._storm = storm
         self._size = size
         self._takeovers = 0
+        self._one_outage = asyncio.Lock()
+        self._is_away = False
+        self._back_at = 0
 
     async def __aenter__(self):
         async with AsyncExitStack() as self._stack:
@@ -121,11 +132,27 @@ class Cluster:
         proxy.is_sheltered = False
         self.is_upgraded = True
 
-    def any_address(self, *, may_be_old):
+    async def any_slot(self, *, may_be_old):
         """The direct replica gets fewer requests, since few of its statements can be struck."""
-        slots = [slot for slot in self.slots if may_be_old or not slot.is_old]
-        [slot] = random.choices(slots, [1 if slot is self.slots[-1] else 5 for slot in slots])
-        return slot.address
+        while not (
+            slots := [each for each in self.slots if each.address and (may_be_old or not each.is_old)]
+        ):
+            await asyncio.sleep(0.1)
+        return random.choices(slots, [1 if slot is self.slots[-1] else 5 for slot in slots])[0]
+
+    @asynccontextmanager
+    async def outage(self):
+        """For a fault that takes the database away. There is one of those at a time."""
+        async with self._one_outage:
+            self._is_away = True
+            yield
+            self._is_away, self._back_at = False, time.time()
+
+    def note_end(self, replica, *, killed):
+        """The audit has to know of a process that could not make its last writes."""
+        in_outage = self._is_away or time.time() < self._back_at + _SECONDS_TO_RECONNECT
+        facts = {"replica": replica.pid, "at": time.time(), "killed": killed, "in_outage": in_outage}
+        self.replicas.ledger.append("ended", **facts)
 
     async def takeovers(self):
         """How often a run has passed to another replica. While the database is away, the last count."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import httpx
 
-from helix_dbos import AgentAlreadyRunningError, HelixError, StaleStateError
+from helix_dbos import AgentAlreadyRunningError, HelixError, InvalidInputError, StaleStateError
 from helix_dbos.client import HelixClient
 from helix_dbos.results import RUNNING
 from tests.chaos import app
@@ -123,9 +123,16 @@ class Customer:
         """Make a request over HTTP, of another replica each time."""
 
         async def of_any_replica():
-            address = self._cluster.any_address(may_be_old=self._may_use_old)
+            slot = await self._cluster.any_slot(may_be_old=self._may_use_old)
+            is_old = slot.is_old
             options = {"timeout": app.SILENCE_SECONDS, "max_retries": 0, "http_client": self._http}
-            return await request(HelixClient(address, headers={"x-user": self._id}, **options))
+            try:
+                return await request(HelixClient(slot.address, headers={"x-user": self._id}, **options))
+            except InvalidInputError as error:
+                # Just after a rollback, the first release cannot yet see the tokens of a reply that is under way.
+                if is_old and "cursor is past" in error.message:
+                    return await of_any_replica()
+                raise
 
         return await self._insist(of_any_replica)
 

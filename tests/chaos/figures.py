@@ -3,12 +3,16 @@
 from collections import Counter
 
 from tests.chaos.customer import DEEDS
+from tests.chaos.provider import OF_FIRST_RELEASE
 from tests.chaos.statements import OF_RUNS, OTHER, UPKEEP
 from tests.chaos.storm import KINDS
 from tests.support.sql import execute
 
 _STORED = {
     "runs": "helix.agent_runs",
+    "replies by the first release": (
+        f"helix.agent_messages WHERE role = 'assistant' AND strpos(body::text, '{OF_FIRST_RELEASE}') > 0"
+    ),
     "runs taken over": "helix.agent_runs WHERE claims > 1",
     "writes voided by a read-back": "helix.agent_checkpoints WHERE kind = 'void'",
     "transactional effects": "effects",

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections import Counter
 from contextlib import suppress
 
@@ -27,7 +26,6 @@ class Nemesis:
         self._faults = faults
         self._lease = cluster.options["failover_after"]
         self._room = asyncio.Semaphore(2)
-        self._postgres = asyncio.Lock()
         self._deploying = asyncio.Lock()
 
     async def run(self, is_due, is_over):
@@ -52,8 +50,7 @@ class Nemesis:
 
     async def _kill(self, slot, dice):
         async with slot.lock:
-            slot.replica.kill()
-            self._cluster.replicas.ledger.append("killed", at=time.time())
+            slot.kill()
             await asyncio.sleep(dice.uniform(0, self._lease))
             await slot.start(old=slot.is_old)
 
@@ -101,19 +98,19 @@ class Nemesis:
             slot.proxy.restore()
 
     async def _crash_postgres(self, _, dice):
-        async with self._postgres:
+        async with self._cluster.outage():
             await asyncio.to_thread(self._cluster.postgres.primary.crash)
             await asyncio.sleep(dice.uniform(0, 1.5) * self._lease)
             await asyncio.to_thread(self._cluster.postgres.recover)
 
     async def _restart_pgbouncer(self, _, dice):
-        async with self._postgres:
+        async with self._cluster.outage():
             self._cluster.pooler.kill()
             await asyncio.sleep(dice.uniform(0, 1.5) * self._lease)
             await asyncio.to_thread(self._cluster.pooler.start)
 
     async def _promote_standby(self, _, dice):
-        async with self._postgres:
+        async with self._cluster.outage():
             await asyncio.to_thread(self._cluster.postgres.promote)
             self._cluster.pooler.point_at(self._cluster.url)
             await asyncio.to_thread(self._cluster.postgres.add_standby)

@@ -9,6 +9,7 @@ import hashlib
 import os
 import random
 import re
+import time
 from dataclasses import dataclass
 
 from helix_dbos import File, ProviderError, Usage
@@ -19,6 +20,7 @@ from tests.support.replicas import ledger
 OUTPUT_TOKENS = 100
 """Every reply is billed for as many, so that a budget can be checked exactly."""
 TOKENS_OF_TOOLS = 1000
+OF_FIRST_RELEASE = "first-release"
 SUMMARY = re.compile(r"Summary-\w+")
 _CHILD_TOOLS = {"clerk": ["lookup", "notify", "charge", "mail"], "spawn": ["lookup", "notify", "charge"]}
 
@@ -43,6 +45,7 @@ class Provider:
         """For the first release, which keeps no ledger."""
 
         async def script(messages):
+            yield f"{OF_FIRST_RELEASE} "
             async for word in self._words():
                 yield word
             yield Reply(calls=self._calls(messages))
@@ -54,7 +57,7 @@ class Provider:
         facts = {"user": ctx.user_id, "session": ctx.session_id}
 
         async def script(messages):
-            ledger().append("began", **facts)
+            ledger().append("began", at=time.time(), **facts)
             for file in (file for message in messages for file in message.files):
                 if file.data != file_named(file.filename).data:
                     ledger().append("torn", name=file.filename, **facts)

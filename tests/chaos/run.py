@@ -20,7 +20,10 @@ from tests.faults.audit import come_to_rest
 from tests.support.sql import execute
 from tests.support.waiting import eventually
 
-_RUNNING = "SELECT 1 FROM helix.agent_sessions WHERE status IN ('queued', 'active')"
+_UNFINISHED = """
+    SELECT 1 FROM helix.agent_sessions WHERE status IN ('queued', 'active') OR (status = 'paused' AND stop IS NOT NULL)
+    UNION ALL SELECT 1 FROM helix.agent_results
+"""
 _SECONDS_TO_REST = 300
 
 
@@ -138,7 +141,7 @@ async def _audit(cluster, customers):
         with suppress(AssertionError):  # The audit says what has not come to rest.
             await come_to_rest(helix, *conversations, timeout=_SECONDS_TO_REST)
             await eventually(
-                lambda: not execute(cluster.url, _RUNNING), interval=0.5, timeout=_SECONDS_TO_REST
+                lambda: not execute(cluster.url, _UNFINISHED), interval=0.5, timeout=_SECONDS_TO_REST
             )
         await cluster.shut_down()
         problems = await audit_conversations(helix, cluster.url, cluster.replicas.ledger, conversations)

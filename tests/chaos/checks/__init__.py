@@ -35,7 +35,7 @@ class _Evidence:
             name: grouped(events[name], "user") for name in ("began", "billed", "summarised", "torn")
         }
         self._reports = grouped(events["reported"], "session")
-        self._kills = [each["at"] for each in events["killed"]]
+        self._ends = events["ended"]
         self._compactions = grouped(execute(url, compaction.STORED), 0)
         self._rows = grouped(execute(url, money.ROWS), 0)
         self._unsettled = grouped(execute(url, money.UNSETTLED), 0)
@@ -50,9 +50,9 @@ class _Evidence:
             "notice": children.notices(told, root),
             "summary": compaction.summaries(root, self._compactions[user], notes["summarised"], lost),
             "file": await files.files(helix, told, root, notes["torn"]),
-            "ledger": money.ledger(root, rows, notes["began"], notes["billed"], lost),
+            "ledger": money.ledger(root, rows, notes["began"], notes["billed"], lost, self._ends),
             "budget": money.budget(root, rows, lost),
-            "reservation": money.reservations(self._unsettled[user], self._kills),
+            "reservation": money.reservations(self._unsettled[user], self._ends),
             "result": _keys(self._reports[user]),
             "untyped": errors.in_results(root),
         }

@@ -13,11 +13,12 @@ UNSETTLED = """
     WHERE NOT held.settled AND held.epoch = r.epochs
 """
 """The reservations of owners that saw their runs to the end. That of an owner that was lost counts as spent."""
-_SECONDS_TO_GIVE_BACK = 15
+_LAST_SECONDS = 15
+"""How long before a process's end a write may have begun that it has still not made."""
 
 
-def ledger(root, rows, began, billed, lost_owners):
-    """`rows` are the user's of `ROWS`. `began` and `billed` are the provider's notes."""
+def ledger(root, rows, began, billed, lost_owners, ends):
+    """`rows` are the user's of `ROWS`. `began` and `billed` are the provider's notes, and `ends` the cluster's."""
     exact = Counter((sent, reasoning) for _, estimated, sent, reasoning, _ in rows if not estimated)
     if extra := exact - Counter(tuple(each["tokens"]) for each in billed):
         yield f"it has {list(extra)} more often than the provider billed them"
@@ -31,8 +32,17 @@ def ledger(root, rows, began, billed, lost_owners):
         yield f"the stored replies that used {list(missing)} are not in it"
     cut_off, estimates = len(began) - exact.total(), len(rows) - exact.total()
     # A kill just before a request cannot be told from one just after, so each lost owner may add an estimate.
-    if not cut_off <= estimates <= cut_off + lost_owners:
+    if not cut_off - _unstorable(began, ends) <= estimates <= cut_off + lost_owners:
         yield f"{cut_off} requests were cut off and {lost_owners} owners lost, and it has {estimates} estimates"
+
+
+def _unstorable(began, ends):
+    """A process that ends in an outage cannot store the bill of a request that it has given up: one a session."""
+    ended = {end["replica"]: end["at"] for end in ends if end["in_outage"]}
+    last = [
+        each for each in began if each["pid"] in ended and ended[each["pid"]] - each["at"] < _LAST_SECONDS
+    ]
+    return len({(each["pid"], each["session"]) for each in last})
 
 
 def budget(root, rows, lost_owners):
@@ -47,8 +57,9 @@ def budget(root, rows, lost_owners):
         yield f"a request was refused after only {len(rows)} under ${limit}"
 
 
-def reservations(unsettled, kills):
-    """A run that is stopped as it reserves gives that back just after its end, unless its process is killed first."""
+def reservations(unsettled, ends):
+    """A run that is stopped as it reserves gives that back just after its end, if its process lives to do so."""
+    deaths = [end["at"] for end in ends if end["killed"] or end["in_outage"]]
     for _, request, status, ended in unsettled:
-        if status != "interrupted" or not any(0 <= at - ended < _SECONDS_TO_GIVE_BACK for at in kills):
+        if status != "interrupted" or not any(0 <= at - ended < _LAST_SECONDS for at in deaths):
             yield f"the one for {request} outlived its run"
