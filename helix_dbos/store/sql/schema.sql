@@ -1132,6 +1132,21 @@ CREATE FUNCTION agent_cut_request_v1(run uuid, epoch integer) RETURNS uuid LANGU
     SELECT left(encode(sha256(uuid_send(run) || int4send(epoch)), 'hex'), 32)::uuid
 $$;
 
+-- An owner that died with no calls to run was asking its model, so the ledger gets a row for that request.
+-- It is a trigger because a replica of the first release may be the one that takes the run from the dead owner.
+CREATE FUNCTION agent_note_cut_request_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO agent_ledger (id, tenant_id, user_id, agent, estimated, cost)
+    SELECT agent_cut_request_v1(OLD.run_id, OLD.epoch), OLD.tenant_id, OLD.user_id, OLD.agent, true, 0
+    WHERE NOT EXISTS (SELECT FROM agent_replicas WHERE id = OLD.owner AND alive_until > now())
+        AND NOT EXISTS (SELECT FROM agent_facts WHERE session = OLD.key AND kind = 'call' AND position = OLD.message_count - 1)
+    ON CONFLICT (id) DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_owner_lost AFTER UPDATE OF owner ON agent_sessions FOR EACH ROW
+    WHEN (NEW.version = OLD.version AND OLD.owner IS NOT NULL AND NEW.owner IS NULL) EXECUTE FUNCTION agent_note_cut_request_v1();
+
 -- Puts a request in the ledger if it has `usage`, and settles its reservations. Doing so again changes nothing.
 -- An owner's first request is the one that a kill has cut off, if any has, and so gives that one its estimate.
 CREATE FUNCTION agent_effect_bill_v1(INOUT s agent_sessions, bill jsonb) LANGUAGE plpgsql AS $$
@@ -1190,7 +1205,11 @@ BEGIN
         INSERT INTO agent_budgets (digest, starts) VALUES (given->>'digest', began) ON CONFLICT DO NOTHING;
         DELETE FROM agent_budgets WHERE digest = given->>'digest' AND starts < began - 31;
     END LOOP;
-    WITH gone AS (DELETE FROM agent_reservations WHERE budget = budget_key AND settled RETURNING amount)
+    -- A request that cost nothing may have no ledger row, so its reservation stays a while to show that it is over.
+    WITH gone AS (
+        DELETE FROM agent_reservations WHERE budget = budget_key AND settled
+            AND (amount > 0 OR made_at < now() - interval '10 minutes' OR EXISTS (SELECT FROM agent_ledger WHERE id = request))
+        RETURNING amount)
     SELECT coalesce(sum(amount), 0) INTO moved FROM gone;
     SELECT coalesce(sum(amount), 0) INTO reserved FROM agent_reservations WHERE budget = budget_key;
     IF moved + reserved + wanted > unspent THEN
@@ -1210,7 +1229,8 @@ END $$;
 
 -- Reserves each request's `amount` in all of `budgets`, which every caller lists in the same order.
 -- A request is 'granted', or has to 'wait' until others are settled, or finds the tightest budget 'spent'. If that
--- has less than its amount but at least its `least`, it gets all that is left. Asking again for one changes nothing.
+-- has less than its amount but at least its `least`, it gets all that is left. Asking again for one changes nothing,
+-- also if the network delivers the question once the request is over. An owner that has lost its run gets nothing.
 CREATE FUNCTION agent_reserve_v1(budgets jsonb, requests jsonb) RETURNS TABLE (verdict text, tightest integer, remaining numeric)
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
 DECLARE
@@ -1227,8 +1247,10 @@ BEGIN
         IF n = 0 OR balance.unspent < remaining THEN SELECT n, balance.unspent INTO tightest, remaining; END IF;
     END LOOP;
     FOR asked IN SELECT * FROM jsonb_to_recordset(requests) r (id uuid, run uuid, epoch integer, amount numeric, "least" numeric) LOOP
-        IF EXISTS (SELECT FROM agent_reservations WHERE request = asked.id) THEN
+        IF EXISTS (SELECT FROM agent_reservations WHERE request = asked.id) OR EXISTS (SELECT FROM agent_ledger WHERE id = asked.id) THEN
             verdict := 'granted';
+        ELSIF asked.run IS NOT NULL AND NOT EXISTS (SELECT FROM agent_runs WHERE id = asked.run AND epochs = asked.epoch AND status IS NULL) THEN
+            verdict := 'wait';
         ELSIF asked.least > remaining OR (remaining <= 0 AND asked.amount > 0) THEN
             verdict := 'spent';
         ELSIF least(asked.amount, remaining) > room THEN
