@@ -18,7 +18,7 @@ from benchmarks.fake import Fake, kilobyte
 from benchmarks.meter import Figures, Meter
 from benchmarks.peers import OURS, open_peer
 from benchmarks.peers.helix import MAX_STEPS, FakeModel
-from benchmarks.trial import ROOT
+from benchmarks.replicas import Replica
 from helix_dbos import Agent, Budget, Helix, Price, RunContext, Usage
 from helix_dbos.models import ModelEvent, ModelReply, ModelRequest
 from helix_dbos.runtime.run.scope import Scope
@@ -89,7 +89,7 @@ async def one_budget(url: str, *, runs: int, replicas: int, steps: int, pairs: i
 
     async with AsyncExitStack() as stack:
         for _ in range(replicas):
-            await _start_replica(stack, url, slots)
+            await Replica.start(stack, __name__, url, slots)
         helix = await stack.enter_async_context(Helix(url, worker=False))
         await batch(helix, "tight", half)  # First, so that no process has seen a reply yet.
         [tight] = await helix.spend(tenant_id="tight")
@@ -99,18 +99,6 @@ async def one_budget(url: str, *, runs: int, replicas: int, steps: int, pairs: i
                 rates[way].append(await batch(helix, f"{way}-{number}", 10 * half if way == "with" else None))
     figures = {f"{way}.steps": statistics.median(each) for way, each in rates.items()}
     return figures | {"spent_percent": float(100 * tight.known_cost / half)}
-
-
-async def _start_replica(stack: AsyncExitStack, url: str, slots: int) -> None:
-    pipe = asyncio.subprocess.PIPE
-    command = sys.executable, "-m", __name__, url, str(slots)
-    replica = await asyncio.create_subprocess_exec(
-        *command, cwd=ROOT, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
-    )
-    assert replica.stdin and replica.stdout
-    stack.push_async_callback(replica.wait)
-    stack.callback(replica.stdin.close)
-    assert await replica.stdout.readline(), "A replica did not start."
 
 
 _SEED = """

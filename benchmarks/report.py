@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from benchmarks.peers import FLOOR, OURS, PEERS
+from benchmarks.peers import ALL_OURS, FLOOR, OURS, PEERS
 from benchmarks.results import Results
 from benchmarks.sections import (
     BILLS,
@@ -14,6 +14,7 @@ from benchmarks.sections import (
     LEDGER_ROWS,
     ORDERS,
     PLACES,
+    REPLICAS,
     RUN_MARKS,
     SDKS,
     SMALL,
@@ -33,7 +34,9 @@ _COMPARED: Mapping[str, tuple[str, str, Columns]] = {
     "step": ("a tool step", "serial", {f"step.{name}": title for name, title in _COSTS.items()}),
     "turn": ("a chat turn", "serial", {f"turn.{name}": title for name, title in _COSTS.items()}),
     "concurrent": ("200 sessions", "concurrent", _TIMES | {"peak_mb": "Peak memory, MB"}),
-    "sdk": ("a step through the SDK", "sdk", _TIMES),
+    "sdk": ("30 steps through the OpenAI SDK", "sdk", _TIMES),
+    "sdk_long": ("300 steps through the OpenAI SDK", "sdk_long", _TIMES),
+    "sdk_anthropic": ("300 steps through the Anthropic SDK", "sdk_anthropic", _TIMES),
 }
 _STREAMING = {
     "p50_ms": "Median delay, ms",
@@ -69,6 +72,9 @@ _BUDGET = {
     "without.steps": "Steps a second, no budget",
     "with.steps": "Under one budget",
     "spent_percent": "Spent of a budget that runs out, %",
+}
+_REPLICAS = {"steps_per_second": "Steps a second"} | {
+    name: _COSTS[name] for name in ("cpu_ms", "postgres_ms", "commits", "wal_bytes")
 }
 _SPEND = {"ms": "Wall time, ms", "requests": "The month's requests"}
 _MARKED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
@@ -109,7 +115,7 @@ def _ahead(results: Results) -> str:
     """Every figure on which another agent runtime's median is lower than ours."""
     rows = []
     for title, section, columns in _COMPARED.values():
-        others = [peer for peer in results.subjects(section) if peer not in (OURS, FLOOR, "dbos")]
+        others = [peer for peer in results.subjects(section) if peer not in (*ALL_OURS, FLOOR, "dbos")]
         for figure, heading in columns.items():
             ours = results.median(section, OURS, figure)
             shares = {peer: results.median(section, peer, figure) / ours for peer in others}
@@ -126,6 +132,16 @@ def _scale(results: Results) -> str:
         for call, title in SCALE_CALLS.items()
     ]
     return _table(["Python and Postgres CPU, ms", f"{SMALL} sessions", f"{LARGE:,} sessions"], rows)
+
+
+def _capacity(results: Results) -> str:
+    """What the step's cost with the most replicas comes to, on servers that are kept half busy."""
+    cost = partial(results.median, "replicas", str(max(REPLICAS)))
+    rows = []
+    for cores in (2, 8, 32):
+        steps = cores / 2 * 1000 / cost("postgres_ms")
+        rows.append([cores, steps, steps * cost("commits"), steps * cost("wal_bytes") / 1e6])
+    return _table(["Cores", "Steps a second", "Commits a second", "WAL, MB a second"], rows)
 
 
 def _streaming(results: Results) -> str:
@@ -196,6 +212,8 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
         _by_peer, "retained", {"vacuumed_bytes": "After `VACUUM`", "compacted_bytes": "After `VACUUM FULL`"}
     ),
     "length": partial(_by_peer, "length", _places("Step")),
+    "replicas": partial(_by_subject, "replicas", {str(count): str(count) for count in REPLICAS}, _REPLICAS),
+    "capacity": _capacity,
     "streaming": _streaming,
     "stopping": partial(_by_peer, "stopping", {"median_ms": "Median, ms", "longest_ms": "Slowest, ms"}),
     "transaction": partial(

@@ -20,6 +20,7 @@ STATE_KILOBYTES = [1, 100, 1000]
 CALLS = [200, 2000]
 ORDERS = ("parallel", "sequential")
 STREAMS = [50, 100, 200]
+REPLICAS = [1, 2, 4]
 PLACES = [10, 400, 1000]
 RUN_MARKS = [5000, 10_000, 15_000, 20_000]
 TRANSACTION_SECONDS = [36, 300]
@@ -85,6 +86,16 @@ class Lab:
 def _length(lab: Lab) -> Trials:
     yield from lab.repeat("workloads:long_turn", peer=OURS, places=PLACES)
     yield from lab.compare("workloads:long_turn", [FASTEST], 1, places=PLACES[:-1])
+
+
+def _through_sdk(peers: Sequence[str], lab: Lab, **options: Any) -> Trials:
+    return lab.compare("workloads:through_sdk", peers, **options)
+
+
+def _replicas(lab: Lab) -> Trials:
+    for _ in range(lab.few_rounds):
+        for count in REPLICAS:
+            yield str(count), lab.trial("replicas:throughput", replicas=count, sessions=200, steps=20)
 
 
 def _streaming(lab: Lab) -> Trials:
@@ -156,9 +167,10 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     ),
     "retained": lambda lab: lab.compare("workloads:retained", [OURS, FLOOR], 1, steps=1000),
     "length": _length,
-    "sdk": lambda lab: lab.compare(
-        "workloads:through_sdk", [OURS, FASTEST, "pydantic-ai", "openai-agents"], lab.few_rounds, steps=30
-    ),
+    "sdk": partial(_through_sdk, [OURS, FASTEST, "pydantic-ai", "openai-agents"], sdk="openai", steps=30),
+    "sdk_long": partial(_through_sdk, [OURS, FASTEST], sdk="openai", steps=300),
+    "sdk_anthropic": partial(_through_sdk, [OURS, FASTEST], sdk="anthropic", steps=300),
+    "replicas": _replicas,
     "streaming": _streaming,
     "transaction": lambda lab: lab.repeat(
         "neighbours:beside_transaction", 1, runs=100, seconds=TRANSACTION_SECONDS, reply_seconds=10

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from benchmarks.peers import FASTEST, FLOOR, OURS, RIVALS
+from benchmarks.peers import CHAT, FASTEST, FLOOR, KEYED, OURS, RIVALS
 from benchmarks.results import Results
 from benchmarks.sections import (
     CALLS,
@@ -40,9 +40,9 @@ def _streaming(figure: str) -> Reading:
     return lambda results: results.median("streaming", str(max(STREAMS)), figure)
 
 
-def _against(section: str, figure: str, *peers: str) -> Reading:
+def _against(section: str, figure: str, *peers: str, ours: str = OURS) -> Reading:
     """Ours over the least of these peers'."""
-    return lambda r: r.median(section, OURS, figure) / min(r.median(section, peer, figure) for peer in peers)
+    return lambda r: r.median(section, ours, figure) / min(r.median(section, peer, figure) for peer in peers)
 
 
 def _within(section: str, figure: str, base: str) -> Reading:
@@ -103,23 +103,45 @@ def _ledger_commits(results: Results) -> float:
 
 
 TARGETS = [
-    Target(
-        "Python CPU per tool step, over LangGraph delta's",
-        _against("serial", "step.cpu_ms", FASTEST),
-        "at most",
-        0.5,
+    *(
+        Target(
+            f"Python CPU per step {how}, over LangGraph delta's",
+            _against(section, "cpu_ms", FASTEST),
+            "at most",
+            bound,
+        )
+        for section, how, bound in (
+            ("sdk", "through the OpenAI SDK, in 30 steps", 0.8),
+            ("sdk_long", "through the OpenAI SDK, in 300 steps", 0.6),
+            ("sdk_anthropic", "through the Anthropic SDK, in 300 steps", 0.6),
+        )
     ),
     Target(
-        "Python CPU per chat turn, over LangGraph delta's",
-        _against("serial", "turn.cpu_ms", FASTEST),
+        "Python CPU per step on the fake model, over LangGraph delta's",
+        _against("serial", "step.cpu_ms", FASTEST),
         "at most",
-        0.6,
+        0.45,
+    ),
+    *(
+        Target(
+            f"Python CPU per chat turn{how}, over LangGraph delta's",
+            _against("serial", "turn.cpu_ms", FASTEST, ours=ours),
+            "at most",
+            0.55,
+        )
+        for ours, how in ((OURS, ""), (KEYED, " with an idempotency key"), (CHAT, " through `/chat`"))
     ),
     Target(
         "Steps a second in 200 sessions, over LangGraph delta's",
         _against("concurrent", "steps_per_second", FASTEST),
         "at least",
-        1.5,
+        2,
+    ),
+    Target(
+        "Postgres CPU in 200 sessions, over LangGraph delta's",
+        _against("concurrent", "postgres_ms", FASTEST),
+        "at most",
+        1.25,
     ),
     Target(
         "Peak memory in 200 sessions, over LangGraph delta's",
@@ -131,7 +153,7 @@ TARGETS = [
         "Bytes per step, over LangGraph delta's",
         _against("serial", "step.stored_bytes", FASTEST),
         "at most",
-        0.5,
+        0.35,
     ),
     Target(
         "Bytes per step after retention and `VACUUM FULL`, over the floor's",

@@ -14,6 +14,7 @@ from benchmarks import (
     mail,
     money,
     neighbours,
+    replicas,
     report,
     states,
     stopping,
@@ -22,7 +23,7 @@ from benchmarks import (
 )
 from benchmarks.__main__ import CHART, PAGE, PUBLISHED
 from benchmarks.chart import chart
-from benchmarks.peers import FASTEST, OURS
+from benchmarks.peers import ALL_OURS, FASTEST, OURS
 from benchmarks.results import Results
 from benchmarks.trial import run_trial
 
@@ -40,11 +41,30 @@ def _no_wait_for_quiet(monkeypatch):
 
 
 @on_linux
-async def test_steps_and_turns_are_measured(helix_database_url):
-    figures = await workloads.serial(helix_database_url, peer=OURS, steps=12, turns=3)
+@pytest.mark.parametrize("peer", ALL_OURS)
+async def test_steps_and_turns_are_measured(helix_database_url, peer):
+    figures = await workloads.serial(helix_database_url, peer=peer, steps=12, turns=3)
     assert figures["step.commits"] >= 2
     assert min(figures["step.stored_bytes"], figures["step.wal_bytes"]) > 1024
     assert min(figures["turn.cpu_ms"], figures["turn.postgres_ms"]) > 0
+
+
+@on_linux
+@pytest.mark.parametrize("sdk", ["anthropic", "openai"])
+async def test_steps_are_measured_through_each_sdk(helix_database_url, monkeypatch, sdk):
+    monkeypatch.setattr("os.environ", os.environ | {"no_proxy": "127.0.0.1"})
+    figures = await workloads.through_sdk(helix_database_url, peer=OURS, sdk=sdk, steps=3)
+    assert figures["commits"] >= 2
+
+
+@on_linux
+async def test_replicas_share_the_sessions_whose_throughput_is_measured(helix_database_url, sql):
+    figures = await replicas.throughput(helix_database_url, replicas=2, sessions=4, steps=1)
+    assert min(figures["steps_per_second"], figures["cpu_ms"]) > 0
+    finished = sql(
+        "SELECT id FROM helix.agent_sessions WHERE status = 'completed' AND id !~ 'warm' ORDER BY id"
+    )
+    assert finished == [("0-0",), ("0-1",), ("1-0",), ("1-1",)]
 
 
 @on_linux
@@ -180,7 +200,7 @@ def test_a_section_replaces_only_itself_and_is_judged_by_its_medians(tmp_path):
     Results(path).store("serial", rounds, **facts)
     assert list(json.loads(path.read_text())) == ["serial", "streaming"]
     page = report.fill("Kept.\n<!-- targets -->\nold\n<!-- /targets -->\n", Results(path))
-    assert "| 0.4 | at most 0.5 | yes |" in page
+    assert "| 0.4 | at most 0.45 | yes |" in page
     assert "| 101 | at most 100 | **no** |" in page
     assert page.startswith("Kept.") and "old" not in page
 
