@@ -241,7 +241,9 @@ async def test_the_calls_of_locked_sessions_give_their_connections_back(url, ser
     assert sorted(column(url, "SELECT session FROM paid")) == sorted(["other", *(r.session_id for r in runs)])
 
 
-async def test_a_call_that_only_waited_for_a_connection_has_used_none_of_its_tries(url, web):
+async def test_a_call_that_only_waited_for_a_connection_has_used_none_of_its_tries(url, web, monkeypatch):
+    # A call whose mark is slow gives its connection to the next, and that one is then marked too.
+    monkeypatch.setattr("helix_dbos.runtime.calls.transactional._MARK_SECONDS", PATIENCE)
     runs = [await web.start("hog", "go") for _ in range(20)]
     began = 0
     for _ in range(4):
