@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, TypeAlias, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -16,7 +15,7 @@ from helix_dbos.messages import File, Message, Opaque, Part, Reasoning, Text, To
 from helix_dbos.models.protocol import ANSWERED_BY, ORIGINAL_ID, ModelReply
 from helix_dbos.values.json import JsonObject, dumps, to_json_object
 
-_Converted: TypeAlias = ai.ModelResponse | ai.ModelRequestPart | None
+_Converted: TypeAlias = ai.ModelMessage | None
 
 ORIGINAL_IDS = "original_ids"
 """In a response's metadata: for each stored call id that is not the model's own, the one that is."""
@@ -46,12 +45,13 @@ class HistoryConverter:
 
     def convert(self, messages: Sequence[Message]) -> list[ai.ModelMessage]:
         """Return the history, with all that lies between two replies as one request."""
-        converted = (item for item in map(self._cached, messages) if item is not None)
-        history: list[Any] = []
-        for is_reply, items in groupby(converted, lambda item: isinstance(item, ai.ModelResponse)):
-            group: list[Any] = list(items)
-            history += group if is_reply else [ai.ModelRequest(group)]
-        return history
+        groups: list[list[Any]] = []
+        for item in filter(None, map(self._cached, messages)):
+            if groups and item.kind == groups[-1][0].kind == "request":
+                groups[-1].append(item)
+            else:
+                groups.append([item])
+        return [group[0] if len(group) == 1 else _joined(group) for group in groups]
 
     def _cached(self, message: Message) -> _Converted:
         cache, key = self._cache, id(message)
@@ -60,17 +60,22 @@ class HistoryConverter:
         return cache[key][1]
 
 
+def _joined(requests: Sequence[ai.ModelRequest]) -> ai.ModelRequest:
+    return ai.ModelRequest([part for request in requests for part in request.parts])
+
+
 def _convert(message: Message) -> _Converted:
     match message.role:
         case "assistant":
             return _response(message)
         case "tool":
-            return _with_files(_tool_return(message.tool_result), message.parts[1:])
+            return ai.ModelRequest([_with_files(_tool_return(message.tool_result), message.parts[1:])])
         case "user":
             content = _content(message.parts)
             if len(content) == 1 and isinstance(content[0], str):
-                return ai.UserPromptPart(content[0])  # Some compatible servers take nothing but a string.
-            return ai.UserPromptPart(content) if content else None
+                # Some compatible servers take nothing but a string.
+                return ai.ModelRequest([ai.UserPromptPart(content[0])])
+            return ai.ModelRequest([ai.UserPromptPart(content)]) if content else None
 
 
 def _content(parts: Sequence[Part]) -> list[ai.UserContent]:

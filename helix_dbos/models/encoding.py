@@ -33,14 +33,14 @@ class _Endpoint:
     client_class: str
     model_class: str
     resource: str
-    walked_argument: str | None = None
-    """The history, if `create` walks it before `post` is reached. It does not walk `extra_body`."""
+    large_arguments: tuple[str, ...]
+    """Those that `create` would walk before `post` is reached. It does not walk `extra_body`."""
 
 
 _ENDPOINTS = (
-    _Endpoint("openai", "AsyncOpenAI", "OpenAIChatModel", "chat.completions", "messages"),
-    _Endpoint("openai", "AsyncOpenAI", "OpenAIResponsesModel", "responses", "input"),
-    _Endpoint("anthropic", "AsyncAnthropic", "AnthropicModel", "beta.messages"),
+    _Endpoint("openai", "AsyncOpenAI", "OpenAIChatModel", "chat.completions", ("messages", "tools")),
+    _Endpoint("openai", "AsyncOpenAI", "OpenAIResponsesModel", "responses", ("input",)),
+    _Endpoint("anthropic", "AsyncAnthropic", "AnthropicModel", "beta.messages", ("messages",)),
 )
 
 
@@ -74,9 +74,8 @@ def _client_for_request(theirs: Any, endpoint: _Endpoint, **options: Any) -> Any
     client = theirs.with_options(**options)
     if not _is_observed(theirs, endpoint):
         client.post = partial(_post_as_bytes, client.post, sys.modules[endpoint.sdk])
-        if endpoint.walked_argument:
-            resource = attrgetter(endpoint.resource)(client)
-            resource.create = partial(_create_without_walk, resource.create, endpoint.walked_argument)
+        resource = attrgetter(endpoint.resource)(client)
+        resource.create = partial(_create_without_walk, resource.create, endpoint.large_arguments)
     return client
 
 
@@ -99,10 +98,13 @@ def _is_patched(owner: object, name: str, sdk: str) -> bool:
     return type(method) is not FunctionType or method.__globals__["__name__"].partition(".")[0] != sdk
 
 
-async def _create_without_walk(create: Callable[..., Any], history: str, /, **arguments: Any) -> Any:
+async def _create_without_walk(
+    create: Callable[..., Any], names: tuple[str, ...], /, **arguments: Any
+) -> Any:
     extra = arguments.get("extra_body") or {}
-    if history in arguments and isinstance(extra, Mapping) and _encoded(arguments[history]) is not None:
-        arguments |= {history: [], "extra_body": {history: arguments[history], **extra}}
+    moved = {name: arguments[name] for name in names if isinstance(arguments.get(name), list)}
+    if isinstance(extra, Mapping) and _encoded(moved) is not None:
+        arguments |= {name: [] for name in moved} | {"extra_body": {**moved, **extra}}
     return await create(**arguments)
 
 
