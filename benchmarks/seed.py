@@ -40,7 +40,7 @@ _COPIES: Mapping[str, tuple[str, Mapping[str, str]]] = {
     "agent_runs": (_OF_SESSION, _CHILD | {"id": _RUN}),
     "agent_pending": (_OF_SESSION, _CHILD | {"key": _SESSION["key"]}),
     "agent_mail": (_OF_SESSION, {"session": _SESSION["key"], "key": _SESSION["key"]}),
-    "agent_chunks": (_OF_SESSION, _CHILD),
+    "agent_chunk_rows": (_OF_SESSION, _CHILD),
     "workflow_status": (_OF_WORKFLOW, {"workflow_uuid": _WORKFLOW}),
     "operation_outputs": (_OF_WORKFLOW, {"workflow_uuid": _WORKFLOW}),
 }

@@ -7,11 +7,11 @@
 -- So each try is given up before Postgres would look for a deadlock. The weaker lock only ends an autovacuum.
 DO $$
 BEGIN
-    LOCK agent_sessions, agent_runs, agent_chunks, agent_staging, agent_pending IN SHARE UPDATE EXCLUSIVE MODE;
+    LOCK agent_sessions, agent_runs, agent_chunks, agent_staging, agent_pending, agent_messages IN SHARE UPDATE EXCLUSIVE MODE;
     LOOP
         BEGIN
             SET LOCAL lock_timeout = '400ms';
-            LOCK agent_sessions, agent_runs, agent_chunks, agent_staging, agent_pending;
+            LOCK agent_sessions, agent_runs, agent_chunks, agent_staging, agent_pending, agent_messages;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
             PERFORM pg_sleep(1);
@@ -35,7 +35,9 @@ UPDATE agent_runs r SET epochs = s.epoch FROM agent_sessions s
 WHERE s.run_id = r.id AND s.status IN ('queued', 'active');
 
 -- Checking a foreign key would read the session's row at every flush. A trigger deletes the chunks instead.
-ALTER TABLE agent_chunks ADD COLUMN progress json, DROP CONSTRAINT agent_chunks_session_fkey;
+ALTER TABLE agent_chunks ADD COLUMN progress json, ADD COLUMN excerpt integer[], DROP CONSTRAINT agent_chunks_session_fkey;
+ALTER TABLE agent_chunks RENAME TO agent_chunk_rows;
+ALTER INDEX agent_chunks_pkey RENAME TO agent_chunk_rows_pkey;
 
 DROP INDEX agent_sessions_by_metadata, agent_sessions_by_context;
 
@@ -240,10 +242,56 @@ END $$;
 CREATE TRIGGER agent_format_raised AFTER UPDATE OF format ON agent_sessions FOR EACH ROW
     WHEN (NEW.format > OLD.format AND NEW.parent IS NOT NULL) EXECUTE FUNCTION agent_raise_parent_format_v1();
 
+CREATE FUNCTION agent_excerpt_v1(body json, excerpt integer[]) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT convert_from(substring(convert_to(body::text, 'UTF8') FROM excerpt[2] FOR excerpt[3]), 'UTF8')
+$$;
+
+-- A row's body with the excerpt of a message, if it has one, put back in place of its marker.
+CREATE FUNCTION agent_whole_chunks_v1(session_key bigint, marked text, excerpt integer[]) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    RETURN (SELECT replace(marked, E'\x1a', agent_excerpt_v1(body, excerpt)) FROM agent_messages
+        WHERE session = session_key AND position = excerpt[1]);
+END $$;
+
+-- The stream as readers see it. The first release takes this for a table.
+CREATE VIEW agent_chunks AS
+SELECT session, first_sequence, last_sequence, format,
+    CASE WHEN excerpt IS NULL THEN body ELSE agent_whole_chunks_v1(session, body, excerpt) END AS body, progress
+FROM agent_chunk_rows;
+
+CREATE FUNCTION agent_insert_chunks_v1() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO agent_chunk_rows (session, first_sequence, last_sequence, body)
+    VALUES (NEW.session, NEW.first_sequence, NEW.last_sequence, NEW.body);
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER agent_chunks_inserted INSTEAD OF INSERT ON agent_chunks FOR EACH ROW EXECUTE FUNCTION agent_insert_chunks_v1();
+
+-- A rewind deletes messages and an erasure rewrites them, but their chunks stay. So those get their excerpts back.
+CREATE FUNCTION agent_restore_excerpts_v1() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_nestloop = off SET jit = off AS $$
+DECLARE
+    kept bigint[] := ARRAY(
+        SELECT key FROM agent_sessions WHERE key = ANY (ARRAY(SELECT DISTINCT session FROM former WHERE role = 'tool')));
+BEGIN
+    IF kept = '{}' THEN RETURN NULL; END IF;
+    UPDATE agent_chunk_rows c SET body = replace(c.body, E'\x1a', agent_excerpt_v1(m.body, c.excerpt)), excerpt = NULL
+    FROM former m WHERE c.session = ANY (kept) AND (m.session, m.position) = (c.session, c.excerpt[1]);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agent_messages_deleted AFTER DELETE ON agent_messages REFERENCING OLD TABLE AS former
+    FOR EACH STATEMENT EXECUTE FUNCTION agent_restore_excerpts_v1();
+CREATE TRIGGER agent_messages_rewritten AFTER UPDATE ON agent_messages REFERENCING OLD TABLE AS former
+    FOR EACH STATEMENT EXECUTE FUNCTION agent_restore_excerpts_v1();
+
 -- Stores those of `chunks`, numbered from `first`, that are past `head`, and returns the new head.
 -- One writer numbers a session's chunks, so sending some again is harmless. A row ends at about 64 KB.
-CREATE OR REPLACE FUNCTION agent_append_chunks_v1(session bigint, head bigint, first bigint, chunks text)
-RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- `excerpt` goes with the row that has the marker. It runs under its caller's settings.
+CREATE FUNCTION agent_append_chunks_v2(session bigint, head bigint, first bigint, chunks text, excerpt integer[])
+RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     lines text[] := string_to_array(chunks, E'\n');
     last bigint := first + cardinality(lines) - 1;
@@ -252,19 +300,25 @@ BEGIN
         RETURN head;
     ELSIF first > head + 1 THEN
         RAISE EXCEPTION 'chunk % would leave a gap after %', first, head;
-    END IF;
-    lines := lines[head + 2 - first:];
-    IF octet_length(chunks) <= 65536 THEN
-        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
-        VALUES (session, head + 1, last, array_to_string(lines, E'\n'));
+    ELSIF first = head + 1 AND octet_length(chunks) <= 65536 THEN
+        INSERT INTO agent_chunk_rows (session, first_sequence, last_sequence, body, excerpt)
+        VALUES (session, first, last, chunks, excerpt);
     ELSE
-        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body)
-        SELECT session, head + min(n), head + max(n), string_agg(line, E'\n' ORDER BY n) FROM (
+        INSERT INTO agent_chunk_rows (session, first_sequence, last_sequence, body, excerpt)
+        SELECT session, head + min(n), head + max(n), string_agg(line, E'\n' ORDER BY n),
+            CASE WHEN bool_or(strpos(line, E'\x1a') > 0) THEN excerpt END
+        FROM (
             SELECT line, n, sum(octet_length(line)) OVER (ORDER BY n) / 65536 AS part
-            FROM unnest(lines) WITH ORDINALITY sent (line, n)) parts
+            FROM unnest(lines[head + 2 - first:]) WITH ORDINALITY sent (line, n)) parts
         GROUP BY part;
     END IF;
     RETURN last;
+END $$;
+
+CREATE OR REPLACE FUNCTION agent_append_chunks_v1(session bigint, head bigint, first bigint, chunks text)
+RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN agent_append_chunks_v2(session, head, first, chunks, NULL);
 END $$;
 
 -- Stores a call's start mark, its wait, or its result and the mail that goes with it. Fenced like a commit, but the version stays.
@@ -324,7 +378,7 @@ END $$;
 CREATE FUNCTION agent_lock_stream_v1(session_key bigint, run uuid, head bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM agent_runs WHERE id = run FOR NO KEY UPDATE;
-    RETURN coalesce((SELECT max(last_sequence) FROM agent_chunks WHERE session = session_key AND last_sequence > head), head);
+    RETURN coalesce((SELECT max(last_sequence) FROM agent_chunk_rows WHERE session = session_key AND last_sequence > head), head);
 END $$;
 
 -- A run that changes hands fences its flushes, and gets a session row that is up to date with its chunks.
@@ -334,7 +388,7 @@ BEGIN
     UPDATE agent_runs SET epochs = NEW.epoch WHERE id = NEW.run_id;
     NEW.stream_head := agent_lock_stream_v1(OLD.key, OLD.run_id, OLD.stream_head);
     NEW.progress := coalesce((
-        SELECT progress FROM agent_chunks WHERE session = OLD.key AND last_sequence > OLD.stream_head AND progress IS NOT NULL
+        SELECT progress FROM agent_chunk_rows WHERE session = OLD.key AND last_sequence > OLD.stream_head AND progress IS NOT NULL
         ORDER BY last_sequence DESC LIMIT 1), OLD.progress);
     RETURN NEW;
 END $$;
@@ -347,7 +401,7 @@ CREATE TRIGGER agent_epoch_raised BEFORE UPDATE OF epoch ON agent_sessions FOR E
 CREATE FUNCTION agent_delete_chunks_v1() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
-    DELETE FROM agent_chunks WHERE session = OLD.key;
+    DELETE FROM agent_chunk_rows WHERE session = OLD.key;
     RETURN NULL;
 END $$;
 
@@ -370,14 +424,14 @@ BEGIN
             string_to_array(field[6], E'\n') AS lines
         FROM string_to_table(batches, E'\x1e') sent, string_to_array(sent, E'\x1f') field, LATERAL (
             SELECT session AS key, coalesce((
-                SELECT max(last_sequence) FROM agent_chunks WHERE session = r.session AND last_sequence > r.start_sequence
+                SELECT max(last_sequence) FROM agent_chunk_rows WHERE session = r.session AND last_sequence > r.start_sequence
             ), start_sequence) AS head
             FROM agent_runs r WHERE id = field[2]::uuid AND epochs = field[3]::integer LIMIT 1) r
         WHERE field[2]::uuid = ANY (runs) AND field[4]::bigint <= r.head + 1
     ), fresh AS (
         SELECT *, first + cardinality(lines) - 1 AS last FROM batch WHERE first + cardinality(lines) - 1 > head
     ), appended AS (
-        INSERT INTO agent_chunks (session, first_sequence, last_sequence, body, progress)
+        INSERT INTO agent_chunk_rows (session, first_sequence, last_sequence, body, progress)
         SELECT key, head + 1, last, array_to_string(lines[head + 2 - first:], E'\n'),
             CASE WHEN progressed THEN progress::json END
         FROM fresh
@@ -644,6 +698,10 @@ END $$;
 CREATE FUNCTION agent_effect_append_v1(INOUT s agent_sessions, facts jsonb, messages text) LANGUAGE plpgsql AS $$
 DECLARE
     line text;
+    role text;
+    at text;
+    rest text;
+    body json;
 BEGIN
     IF facts <> '[]' THEN
         INSERT INTO agent_facts (session, position, kind, name)
@@ -652,14 +710,16 @@ BEGIN
         IF facts @> '[{"kind": "handoff"}]' THEN UPDATE agent_sessions SET format = 2 WHERE key = s.key AND format < 2; END IF;
     END IF;
     FOREACH line IN ARRAY string_to_array(messages, E'\n') LOOP
+        role := split_part(line, ' ', 1);
+        at := split_part(line, ' ', 2);
+        rest := substr(line, length(role) + length(at) + 3);
+        IF role = 'staged' THEN
+            SELECT 'tool', (SELECT result FROM agent_staging WHERE session = s.key AND call_id = rest) INTO role, body;
+        ELSE
+            body := rest::json;
+        END IF;
         INSERT INTO agent_messages (session, position, run_id, created_at, role, body)
-        SELECT s.key, s.message_count, s.run_id, 'epoch'::timestamptz + at::bigint * interval '1 microsecond',
-            replace(role, 'staged', 'tool'),
-            CASE WHEN role = 'staged'
-                THEN (SELECT result FROM agent_staging WHERE session = s.key AND call_id = rest)
-                ELSE rest::json END
-        FROM split_part(line, ' ', 1) role, split_part(line, ' ', 2) at,
-            substr(line, length(role) + length(at) + 3) rest;
+        VALUES (s.key, s.message_count, s.run_id, 'epoch'::timestamptz + at::bigint * interval '1 microsecond', role, body);
         s.message_count := s.message_count + 1;
     END LOOP;
 END $$;
@@ -916,14 +976,15 @@ END $$;
 -- the checkpoint. It waits for a lock for c->'patience'. Returns a refusal, or the session's key.
 -- The word 'mail' follows the key if some is due that does not wait for the turn's end.
 CREATE FUNCTION agent_commit_v2(c jsonb, messages text, chunks text, changes jsonb, new_state jsonb)
-RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off AS $$
+RETURNS text LANGUAGE plpgsql
+SET search_path FROM CURRENT SET lock_timeout = '5s' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     s agent_sessions;
     attempt uuid := c->>'attempt';
-    refusal text;
+    patience text := set_config('lock_timeout', coalesce(c->>'patience', '5s'), true);
+    refusal text := CASE WHEN c ?| '{parent,source}' THEN agent_precondition_v1(c) END;
+    active_run uuid;
 BEGIN
-    PERFORM set_config('lock_timeout', c->>'patience', true) WHERE c ? 'patience';
-    refusal := agent_precondition_v1(c);
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'create' THEN
         INSERT INTO agent_sessions
@@ -941,11 +1002,17 @@ BEGIN
     refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'mailbox' AND NOT c ? 'create' AND NOT agent_mailbox_is_v1(s.key, c->'mailbox', c ? 'unheld') THEN RETURN 'mailbox'; END IF;
+    IF c ? 'unusedKey' THEN
+        IF EXISTS (SELECT FROM agent_runs WHERE session = s.key AND idempotency_key = c->>'unusedKey') THEN RETURN 'stale'; END IF;
+    END IF;
 
     s.version := s.version + 1;
     s.due_at := coalesce(s.due_at, s.guarded_due_at);
-    IF s.owner IS NOT NULL THEN s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head); END IF;
-    s.stream_head := agent_append_chunks_v1(s.key, s.stream_head, (c->>'first')::bigint, chunks);
+    IF s.owner IS NOT NULL THEN
+        active_run := s.run_id;
+        s.stream_head := agent_lock_stream_v1(s.key, s.run_id, s.stream_head);
+    END IF;
+    s.stream_head := agent_append_chunks_v2(s.key, s.stream_head, (c->>'first')::bigint, chunks, (c->>'excerpt')::integer[]);
     s := agent_apply_v1(s, c, messages, new_state);
 
     IF s.status = 'paused' THEN
@@ -955,13 +1022,22 @@ BEGIN
     INSERT INTO agent_checkpoints (id, session, version, stream_head, run_id, message_count, step, kind, changes)
     VALUES (attempt, s.key, s.version, s.stream_head, s.run_id, s.message_count, (c->>'step')::integer,
         c->>'kind', changes);
-    UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
-        due_at = s.due_at, run_id = s.run_id, owner = s.owner, epoch = s.epoch, dispatched = s.dispatched,
-        claims = 0, message_count = s.message_count, status = s.status, stop = s.stop,
-        usage = s.usage, more_usage = s.more_usage,
-        progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
-        indexed_version = CASE WHEN s.indexed_version = version THEN s.version END
-    WHERE key = s.key RETURNING mail_due_at INTO s.mail_due_at;
+    IF s.run_id = active_run AND s.status = 'active' THEN
+        -- The run goes on. Naming its columns anyway would make Postgres compile each of their triggers' conditions.
+        UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
+            claims = 0, message_count = s.message_count, usage = s.usage, more_usage = s.more_usage,
+            progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
+            indexed_version = CASE WHEN s.indexed_version = version THEN s.version END
+        WHERE key = s.key RETURNING mail_due_at INTO s.mail_due_at;
+    ELSE
+        UPDATE agent_sessions SET version = s.version, stream_head = s.stream_head, updated_at = now(),
+            claims = 0, message_count = s.message_count, usage = s.usage, more_usage = s.more_usage,
+            progress = (c->>'progress')::json, more_progress = (c->>'moreProgress')::json,
+            indexed_version = CASE WHEN s.indexed_version = version THEN s.version END,
+            due_at = s.due_at, run_id = s.run_id, owner = s.owner, epoch = s.epoch, dispatched = s.dispatched,
+            status = s.status, stop = s.stop
+        WHERE key = s.key RETURNING mail_due_at INTO s.mail_due_at;
+    END IF;
     IF s.mail_due_at <= clock_timestamp() THEN
         PERFORM FROM agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp() AND mode <> 'queue';
         IF FOUND THEN RETURN s.key || ' mail'; END IF;

@@ -168,3 +168,75 @@ BEGIN
         END CASE;
     END LOOP;
 END $$;
+
+-- Where the last `turns` turns before the position `before` begin. A hidden or an appended message begins no page.
+-- This does without agent_facts, which the first release leaves behind, and without parsing a body, which may hold NUL.
+-- It steps back by key, as Postgres would read and sort a whole history that it took for a short one.
+CREATE FUNCTION agent_page_start_v1(session_key bigint, before bigint, turns integer) RETURNS integer
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (WITH RECURSIVE walk (place, passed) AS (
+        SELECT before, 0
+        UNION ALL SELECT place - 1, passed + coalesce((
+            SELECT (role = 'user' AND strpos(body::text, '"helixHidden"') + strpos(body::text, '"helixAppended"') = 0)::integer
+            FROM agent_messages WHERE session = session_key AND position = place - 1), 0)
+        FROM walk WHERE place > 0 AND passed < turns
+    ) SELECT min(place) FROM walk);
+END $$;
+
+-- Reads a session. It is a function so that a connection keeps its plan, which costs far more to make than to run.
+-- `extent` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', 'page' for those
+-- of the last `turns` turns, or 'turn' for those from the user's message `since` on. If there is no such message,
+-- that is the current turn's.
+CREATE FUNCTION agent_load_v1(session_id text, extent text, since text, turns integer, asked_key text, with_metadata boolean)
+RETURNS TABLE (
+    format smallint, row_format smallint, key bigint, agent text, tenant_id text, user_id text, parent bigint,
+    depth smallint, companion text, delegated boolean, status text, version bigint, run_id text, epoch integer,
+    owner text, stream_head bigint, mail_due boolean, message_count integer, base integer, compacted boolean,
+    indexed boolean, context text, metadata text, state text, details text, committed_head bigint, handoffs text,
+    changes text, messages text
+) LANGUAGE plpgsql STABLE
+SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
+BEGIN
+    IF NOT EXISTS (SELECT FROM agent_sessions WHERE id = session_id) THEN RETURN; END IF;
+    RETURN QUERY
+    SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.tenant_id, s.user_id, s.parent, s.depth,
+        s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
+        EXISTS (SELECT FROM agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
+        s.message_count, w.base, c.start IS NOT NULL AS compacted, s.indexed_version = s.version AS indexed,
+        s.context::text, CASE WHEN with_metadata THEN s.metadata::text END AS metadata, t.state::text,
+        json_build_object(
+            'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
+            'staged', (SELECT json_agg(g) FROM (
+                SELECT format, call_id, starts, result, writes::text, wave, final, wait
+                FROM agent_staging WHERE session = s.key) g),
+            'questions', (SELECT json_agg(p ORDER BY key) FROM agent_pending p WHERE session = s.key AND NOT settled),
+            'asked', (SELECT json_agg(call_id) FROM agent_pending WHERE session = s.key),
+            'repeated', (SELECT to_json(k) FROM (
+                SELECT id AS run_id, start_sequence, fingerprint FROM agent_runs
+                WHERE session = s.key AND idempotency_key = asked_key) k)
+        )::text AS details,
+        (SELECT stream_head FROM agent_checkpoints WHERE session = s.key AND version = s.version) AS committed_head,
+        (SELECT string_agg(name COLLATE "default", ' ' ORDER BY position) FROM agent_facts
+            WHERE s.format > 1 AND session = s.key AND kind = 'handoff' AND position < w.base) AS handoffs,
+        (SELECT string_agg(changes::text, E'\n' ORDER BY version) FROM agent_checkpoints
+            WHERE session = s.key AND version > greatest(t.version, coalesce(r.end_version, r.start_version))) AS changes,
+        (SELECT json_agg(m ORDER BY position)::text FROM agent_messages m
+            WHERE session = s.key AND position >= w.base) AS messages
+    FROM agent_sessions s
+    LEFT JOIN agent_states t ON t.session = s.key
+    LEFT JOIN agent_runs r ON r.id = s.run_id
+    LEFT JOIN LATERAL (SELECT start FROM agent_compactions WHERE session = s.key ORDER BY version DESC LIMIT 1) c ON true,
+    LATERAL (SELECT CASE
+        WHEN extent = 'none' THEN s.message_count
+        WHEN extent = 'turn' AND s.indexed_version = s.version
+            THEN coalesce(
+                (SELECT position FROM agent_facts
+                    WHERE session = s.key AND kind = 'turn' AND name = since LIMIT 1),
+                (SELECT max(position) FROM agent_facts WHERE session = s.key AND kind = 'turn'), 0)
+        WHEN extent = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
+        WHEN extent = 'page' THEN agent_page_start_v1(s.key, s.message_count, turns)
+        ELSE 0 END AS base OFFSET 0) w
+    WHERE s.id = session_id;
+END $$;

@@ -87,7 +87,7 @@ async def load(
     A window of a `page` has this many `turns`.
     """
     named = {"id": session_id, "window": window, "idempotency_key": idempotency_key, "metadata": metadata}
-    extent = {"since": since, "turns": turns, "before": None}
+    extent = {"since": since, "turns": turns}
     if not (found := await query(db, "read the session", SQL["session"], **named, **extent)):
         return None
     [row] = found
@@ -267,9 +267,9 @@ async def find_facts(db: Queryable, session: Session, kind: FactKind, names: Col
     return found
 
 
-async def may_have_turn(db: Queryable, session_id: str, message_ids: Collection[str]) -> bool:
-    """Whether a user's message in the history has one of these ids. If the index is behind, any may."""
-    found = await query(db, "read the index", SQL["may_have_turn"], id=session_id, names=list(message_ids))
+async def may_have_message(db: Queryable, session_id: str, message_ids: Collection[str]) -> bool:
+    """Whether a user's message in the history, or any mail, has one of these ids. If the index is behind, any may."""
+    found = await query(db, "read the index", SQL["may_have_message"], id=session_id, names=list(message_ids))
     return any(row.found for row in found)
 
 

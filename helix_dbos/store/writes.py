@@ -17,6 +17,7 @@ from helix_dbos.session.model import Session, StagedCall
 from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.session.stream import Batch, NewChunk, number
 from helix_dbos.store.database import Database, DriverFailure
+from helix_dbos.store.excerpts import without_last_result
 from helix_dbos.store.sending import SQL, Write
 from helix_dbos.values.json import Json, JsonObject, dumps
 from helix_dbos.values.patches import changed_keys
@@ -46,6 +47,10 @@ def encode_commit(
         header |= effect.precondition()
         if (arguments := effect.encode(encoding)) is not None:
             header["effects"].append({effect.name: arguments})
+    chunks = batch.text
+    if commit.kind == "step":  # Other kinds may rewind, and so move the positions of their messages.
+        chunks, excerpt = without_last_result(chunks, commit.chunks, encoding.messages, session.history.end)
+        header |= {"excerpt": excerpt.column} if excerpt else {}
 
     def applied(key: int, attempt: str) -> None:
         session.key, session.version, session.checkpoint_id = key, session.version + 1, attempt
@@ -61,7 +66,7 @@ def encode_commit(
         header=header,
         values={
             "messages": encoding.messages.decode() or None,
-            "chunks": batch.text or None,
+            "chunks": chunks or None,
             "changes": encoding.changes.decode() or None,
             "state": encoding.state.decode() or None,
         },

@@ -121,7 +121,7 @@ async def test_a_turn_that_is_entered_and_followed_here_and_run_elsewhere(helix,
     with counting(seeded_url) as done:
         run = await helix.start("agent", "1", session_id="session-7001", idempotency_key="once")
         following = asyncio.create_task(follow(run))
-        await eventually(lambda: sum("agent_chunks" in work.statement for work in done) > 2)
+        await eventually(lambda: sum("agent_chunk_rows" in work.statement for work in done) > 2)
         async with Helix(seeded_url, agents=[seeded_agent()]):
             assert "tool_approval_request" in await following
             [call] = (await run.result()).pending

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from benchmarks.fake import Fake
-from benchmarks.peers import OURS, open_peer
+from benchmarks.peers import CHAT, KEYED, OURS, open_peer
 from helix_dbos.runtime.engine import host as dbos_host
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
@@ -38,6 +38,23 @@ async def test_a_turn_takes_two_statements_and_each_step_two_more(turn, helix_da
     with counting(helix_database_url) as done:
         await turn("known", steps)
     assert ["agent_commit_v2" in work.statement for work in of_runs(done)] == [True] * (2 + 2 * steps)
+
+
+async def test_an_idempotency_key_takes_no_statement_more(helix_database_url):
+    async with open_peer(KEYED, helix_database_url, Fake()) as turn:
+        await turn("known", 0)
+        with counting(helix_database_url) as done:
+            await turn("known", 0)
+    assert len(of_runs(done)) == 2
+
+
+async def test_a_turn_through_chat_does_not_load_a_session_that_is_in_memory(helix_database_url):
+    async with open_peer(CHAT, helix_database_url, Fake()) as turn:
+        await turn("known", 0)
+        with counting(helix_database_url) as done:
+            await turn("known", 0)
+    assert [work for work in done if "agent_load_v1" in work.statement] == []
+    assert sum("agent_commit_v2" in work.statement for work in done) == 2
 
 
 async def test_a_session_that_is_not_in_memory_takes_one_read_more(turn, helix_database_url):

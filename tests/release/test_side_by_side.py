@@ -1,14 +1,17 @@
 """Both releases at once: a session that uses nothing new moves freely between them."""
 
 import asyncio
+import json
+import sys
 
 import pytest
 
 from helix_dbos import Helix
 from helix_dbos.session.window import facts_of
 from tests.faults.audit import Promises
+from tests.release.first_release import run
 from tests.release.fleet import NEW, OLD
-from tests.support.agents import history, tool_rows
+from tests.support.agents import agent_calling, history, tool_rows
 from tests.support.waiting import eventually
 
 BOTH_WAYS = pytest.mark.parametrize("releases", [(OLD, NEW), (NEW, OLD)], ids="-then-".join)
@@ -141,3 +144,28 @@ async def test_a_request_that_a_kill_cuts_off_is_in_the_ledger_whichever_release
     await fleet.start(OLD)
     await fleet.reach("completed", "s")
     assert fleet.sql("SELECT estimated FROM helix.agent_ledger") == [(True,)]
+
+
+_PRINT_RESULTS = """
+import asyncio, json, sys, helix_dbos
+
+async def main():
+    async with helix_dbos.Helix(sys.argv[1], worker=False) as helix:
+        results = [chunk.result async for chunk in helix.stream("s") if chunk.type == "tool_end"]
+    print(json.dumps([helix_dbos.__file__, results]))
+
+asyncio.run(main())
+"""
+
+
+async def test_the_first_release_streams_a_result_that_is_stored_only_in_its_message(
+    fleet, first_release_site
+):
+    async def fetch() -> str:
+        return "é" * 500
+
+    async with Helix(fleet.url, agents=[agent_calling("fetch", tools=[fetch])]) as helix:
+        await helix.run("agent", "go", session_id="s")
+    assert fleet.sql("SELECT count(excerpt) FROM helix.agent_chunk_rows") == [(1,)]
+    printed = run(sys.executable, "-c", _PRINT_RESULTS, fleet.url, cwd=first_release_site)
+    assert json.loads(printed) == [str(first_release_site / "helix_dbos" / "__init__.py"), ["é" * 500]]

@@ -123,9 +123,11 @@ class Entries:
             raise StaleStateError(CHANGED)
 
     async def _open_without_reading(self, entry: Entry, session_id: str) -> Started | None:
-        """Try the entry on a session that is new, or whose last turn ended here."""
-        if entry.idempotency_key is not None or entry.rewinds or entry.last_seen is not None:
+        """Try the entry on a session that is new, or whose last turn ended here. A used key refuses the commit."""
+        if entry.rewinds or entry.last_seen is not None:
             return None
+        if entry.idempotency_key is not None and entry.session_id is None:
+            return None  # The key names the session, which an earlier call may have made.
         guess = self.recent.take(session_id) if entry.session_id else new_session(entry, session_id)
         if guess is None or (entry.metadata and guess.metadata is None):
             return None

@@ -31,7 +31,7 @@ from helix_dbos.session.window import opens_turn
 from helix_dbos.store import loading
 from helix_dbos.store.database import Database
 from helix_dbos.store.files import made_whole
-from helix_dbos.store.loading import Extent, Loaded, Revision, load, load_existing, may_have_turn
+from helix_dbos.store.loading import Extent, Loaded, Revision, load, load_existing, may_have_message
 from helix_dbos.store.runs import FoundRun, RunRecord, find_run, has_paused, read_run, run_at
 from helix_dbos.values.json import JsonObject, check_session_id
 from helix_dbos.wire.frames import (
@@ -169,9 +169,9 @@ class Reads:
         session = (await load_existing(self.db, session_id, "none")).session
         return dict.fromkeys(session.asked) | {call.tool_call_id: call for call in session.pending()}
 
-    async def may_have_turn(self, session_id: str, message_ids: Sequence[str]) -> bool:
-        """`False` only if no user's message in the history has one of these ids."""
-        return await may_have_turn(self.db, session_id, message_ids)
+    async def may_have_message(self, session_id: str, message_ids: Sequence[str]) -> bool:
+        """`False` only if no user's message in the history, and no mail, has one of these ids."""
+        return await may_have_message(self.db, session_id, message_ids)
 
     async def has_key(self, session_id: str, idempotency_key: str) -> bool:
         """Whether an entry with this key has opened a run of the session."""
@@ -219,7 +219,8 @@ class Reads:
     ) -> AsyncGenerator[Frame | StoredChunks, None]:
         head, live = run.head, False
         while True:
-            async with aclosing(self._batches(session_id, run, cursor)) as batches:
+            batches = self._batches(session_id, run.run_id, run.agent, head=run.head, cursor=cursor)
+            async with aclosing(batches):
                 async for batch in batches:
                     match batch:
                         case StoredChunks():
@@ -259,7 +260,13 @@ class Reads:
         The frames run from the cursor, or else the run's start, to one terminal frame when that run ends.
         """
         session_id = check_session_id(session_id)
-        return self._batches(session_id, *await self._beginning(session_id, from_sequence, run_id))
+        if self.worker and run_id is not None and from_sequence is not None and is_uuid(run_id):
+            check_count(from_sequence, "The stream cursor", minimum=0)
+            agent = self.worker.agent_running(session_id, run_id)
+            if agent is not None and self.feed.is_head(run_id, from_sequence):
+                return self._batches(session_id, run_id, agent, head=from_sequence, cursor=from_sequence)
+        run, cursor = await self._beginning(session_id, from_sequence, run_id)
+        return self._batches(session_id, run.run_id, run.agent, head=run.head, cursor=cursor)
 
     async def _beginning(
         self, session_id: str, from_sequence: int | None, run_id: str | None
@@ -272,14 +279,14 @@ class Reads:
         return run, run.start_sequence if from_sequence is None else from_sequence
 
     async def _batches(
-        self, session_id: str, run: FoundRun, cursor: int
+        self, session_id: str, run_id: str, agent: str, *, head: int, cursor: int
     ) -> AsyncGenerator[Frame | StoredChunks, None]:
-        own = {"agentId": session_id, "agentType": run.agent}
+        own = {"agentId": session_id, "agentType": agent}
         live = False
         try:
-            with self.feed.watch(run.run_id, cursor) as watch:
+            with self.feed.watch(run_id, cursor) as watch:
                 while True:
-                    if not live and cursor >= run.head:
+                    if not live and cursor >= head:
                         live = True
                         yield CaughtUp(cursor)
                     if (batch := await watch.next()) is None:

@@ -31,7 +31,7 @@ _INBOX_BYTES = 256_000
 class Watch:
     """One waiter. With a cursor it gets the chunks after it; without, it only learns that the run ended."""
 
-    def __init__(self, db: Database, run_id: str, cursor: int | None) -> None:
+    def __init__(self, db: Database, run_id: str, cursor: int | None, *, at_head: bool = False) -> None:
         self.run_id = run_id
         self.tail = cursor
         self.result: RunResult | None = None
@@ -40,7 +40,9 @@ class Watch:
         self._inbox_bytes = 0
         self._end: int | None = None
         self._error: HelixError | None = None
-        self._behind = cursor is not None  # The reader then reads for itself, at its own pace.
+        self._behind = (
+            cursor is not None and not at_head
+        )  # The reader then reads for itself, at its own pace.
         self._changed = asyncio.Event()
 
     @property
@@ -124,6 +126,7 @@ class Feed:
         self._db = db
         self._watches: dict[str, set[Watch]] = {}
         self._local: Counter[str] = Counter()
+        self._heads: dict[str, int] = {}  # Of the runs that are here.
         self._elsewhere: dict[Watch, None] = {}  # Those whose runs are not here, in the order of their turns.
         self._lively_until: dict[Watch, float] = {}
         self._wake = asyncio.Event()
@@ -131,7 +134,7 @@ class Feed:
 
     @contextmanager
     def watch(self, run_id: str, cursor: int | None = None) -> Iterator[Watch]:
-        watch = Watch(self._db, run_id, cursor)
+        watch = Watch(self._db, run_id, cursor, at_head=self.is_head(run_id, cursor))
         self._watches.setdefault(run_id, set()).add(watch)
         if self._closed:
             self.close()
@@ -145,21 +148,29 @@ class Feed:
             if not self._watches[run_id]:
                 del self._watches[run_id]
 
+    def is_head(self, run_id: str, cursor: int | None) -> bool:
+        """Whether this process writes the run, and has stored no chunk after the cursor."""
+        return cursor is not None and self._heads.get(run_id) == cursor
+
     def arrive(self, run_id: str, head: int) -> None:
         """A run, whose stream is at `head`, is now being written by this process."""
         self._local[run_id] += 1
+        self._heads[run_id] = head
         for watch in self._watches.get(run_id, ()):
             self._stop_polling_for(watch)
             watch.reach(head, ended=False)
 
     def publish(self, run_id: str, first: int, lines: Sequence[str]) -> None:
         """Hand on chunks that are already durable."""
+        if run_id in self._heads:
+            self._heads[run_id] = max(self._heads[run_id], first + len(lines) - 1)
         for watch in self._watches.get(run_id, ()):
             watch.offer(first, lines)
 
     def leave(self, run_id: str, head: int, result: RunResult | None) -> None:
         """This process has stopped writing a run: it ended with `result`, or someone else will go on."""
         self._local[run_id] -= 1
+        self._heads.pop(run_id, None)
         if not self._local[run_id]:
             del self._local[run_id]
         for watch in self._watches.get(run_id, ()):

@@ -14,7 +14,7 @@ from helix_dbos.errors import (
     StaleStateError,
 )
 from helix_dbos.messages import File, Part, Text
-from helix_dbos.results import SessionInfo, Snapshot
+from helix_dbos.results import SessionInfo
 from helix_dbos.server.chat.requests import Said, Send
 from helix_dbos.server.chat.streams import REMOVED, awaited, following, replayed, reply_to, writer_for
 from helix_dbos.server.files import without_links
@@ -89,43 +89,44 @@ async def _send_to(caller: Caller, session: SessionInfo, send: Send) -> EventStr
     target_was_stored = send.target is not None and await _began_a_run(caller, send.target)
     if send.said is not None:
         send = replace(send, said=replace(send.said, parts=await without_links(caller, send.said.parts)))
-    snapshot, turns = await _turns_named(caller, send)
-    decision = decide(send, turns)
+    ids = [send.said.id, *filter(None, [send.target])] if send.said else []
+    is_new = bool(ids) and not await caller.service.reads.may_have_message(caller.session_id, ids)
+    decision = decide(send, [] if is_new else await _turns_named(caller, send, ids))
     if isinstance(decision, Turn):
         return await _again(caller, decision.opening.id)
     if decision.replaces is not None:
         return await _begin(caller, session, session.agent, decision)
     if target_was_stored:
         raise StaleStateError(REMOVED)
-    if await caller.service.mail.was_posted(caller.session_id, send.target or decision.said.id):
+    if not is_new and await caller.service.mail.was_posted(
+        caller.session_id, send.target or decision.said.id
+    ):
         return await _post_again(caller, session, send.target, decision.said)
-    return await _send_new(caller, session, snapshot, decision)
+    return await _send_new(caller, session, decision)
 
 
-async def _turns_named(caller: Caller, send: Send) -> tuple[Snapshot, list[Turn]]:
-    """The stored turns that a request is about, with their attachments. A new message needs no history read."""
-    reads = caller.service.reads
-    ids = [send.said.id, *filter(None, [send.target])] if send.said else []
-    is_new = ids and not await reads.may_have_turn(caller.session_id, ids)
-    snapshot = await reads.stored_snapshot(caller.session_id, "none" if is_new else "all")
+async def _turns_named(caller: Caller, send: Send, ids: Sequence[str]) -> list[Turn]:
+    """The stored turns that a request is about, with their attachments."""
+    snapshot = await caller.service.reads.stored_snapshot(caller.session_id)
     turns = [turn for turn in turns_of(snapshot) if turn.opening.role == "user"]
     named = [turn for turn in turns if turn.opening.id in ids] if ids else [_named(turns, send)]
     openings = await caller.service.files.attached(caller.session_id, [turn.opening for turn in named])
-    return snapshot, [replace(turn, opening=opening) for turn, opening in zip(named, openings, strict=True)]
+    return [replace(turn, opening=opening) for turn, opening in zip(named, openings, strict=True)]
 
 
-async def _send_new(caller: Caller, session: SessionInfo, snapshot: Snapshot, begin: Begin) -> EventStream:
+async def _send_new(caller: Caller, session: SessionInfo, begin: Begin) -> EventStream:
     """If mail is allowed, an idle chat gets mail too, so that two sends of one message cannot go different ways."""
     if caller.gate.on_busy == "reject":
         return await _begin(caller, session, session.agent, begin)
-    if _waits_for_a_person(snapshot) or await _began_a_run(caller, begin.said.id):
+    if await _waits_for_a_person(caller) or await _began_a_run(caller, begin.said.id):
         with suppress(AgentAlreadyRunningError):
             return await _begin(caller, session, session.agent, begin)
     return await _post(caller, session, begin.said)
 
 
-def _waits_for_a_person(snapshot: Snapshot) -> bool:
+async def _waits_for_a_person(caller: Caller) -> bool:
     """Such a pause is left to `on_pending`. One that only signals can end is a run that is still going."""
+    snapshot = await caller.service.reads.stored_snapshot(caller.session_id, "none")
     return snapshot.status == "paused" and {call.kind for call in snapshot.pending} != {"signal"}
 
 

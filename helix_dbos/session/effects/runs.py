@@ -34,8 +34,12 @@ class OpenRun(Effect):
     """Whether its entry brings a message of its own."""
 
     def precondition(self) -> JsonObject:
-        parent = self.parent
-        return {"parent": {"key": parent.key, "run": parent.run_id, "epoch": parent.epoch}} if parent else {}
+        checks: JsonObject = {}
+        if parent := self.parent:
+            checks["parent"] = {"key": parent.key, "run": parent.run_id, "epoch": parent.epoch}
+        if self.idempotency_key is not None:
+            checks["unusedKey"] = self.idempotency_key
+        return checks
 
     def encode(self, encoding: Encoding) -> Json:
         run = {"id": self.run_id, "entry": self.entry, "owner": self.owner, "after": encoding.session.head}

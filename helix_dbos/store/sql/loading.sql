@@ -1,65 +1,17 @@
 -- An entry may run these in the app's own transaction, through SQLAlchemy. That takes no :: after a parameter,
 -- and its drivers decode JSON in different ways, so casts are spelled out and JSON is selected as text.
 
--- name: page_start
--- Where the last `turns` turns before the position `before` begin. A hidden or an appended message begins no page.
--- This does without agent_facts, which the first release leaves behind, and without parsing a body, which may hold NUL.
--- It steps back by key, as Postgres would read and sort a whole history that it took for a short one.
-(WITH RECURSIVE walk (place, turns) AS (
-    SELECT least(CAST(%(before)s AS bigint), s.message_count), 0
-    UNION ALL SELECT place - 1, turns + coalesce((
-        SELECT CAST(role = 'user' AND strpos(body::text, '"helixHidden"') + strpos(body::text, '"helixAppended"') = 0 AS integer)
-        FROM {schema}.agent_messages WHERE session = s.key AND position = place - 1), 0)
-    FROM walk WHERE place > 0 AND turns < CAST(%(turns)s AS integer)
-) SELECT CAST(min(place) AS integer) FROM walk)
-
 -- name: session
--- `window` says which messages to read: 'all', 'tail' for those that no summary stands for, 'none', or 'turn' for
--- those from the user's message `since` on. If there is no such message, that is the current turn's.
--- 'page' is for those of the last `turns` turns.
-SELECT s.format, greatest(t.format, r.format) AS row_format, s.key, s.agent, s.tenant_id, s.user_id, s.parent, s.depth,
-    s.companion, s.delegated, s.status, s.version, s.run_id::text, s.epoch, s.owner::text, s.stream_head,
-    EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND body IS NOT NULL AND due_at <= clock_timestamp()) AS mail_due,
-    s.message_count, w.base, c.start IS NOT NULL AS compacted, s.indexed_version = s.version AS indexed,
-    s.context::text, CASE WHEN CAST(%(metadata)s AS boolean) THEN s.metadata::text END AS metadata, t.state::text,
-    json_build_object(
-        'stop', s.stop, 'progress', s.progress, 'more_progress', s.more_progress, 'outcome', r.outcome,
-        'staged', (SELECT json_agg(g) FROM (
-            SELECT format, call_id, starts, result, writes::text, wave, final, wait
-            FROM {schema}.agent_staging WHERE session = s.key) g),
-        'questions', (SELECT json_agg(p ORDER BY key) FROM {schema}.agent_pending p WHERE session = s.key AND NOT settled),
-        'asked', (SELECT json_agg(call_id) FROM {schema}.agent_pending WHERE session = s.key),
-        'repeated', (SELECT to_json(k) FROM (
-            SELECT id AS run_id, start_sequence, fingerprint FROM {schema}.agent_runs
-            WHERE session = s.key AND idempotency_key = CAST(%(idempotency_key)s AS text)) k)
-    )::text AS details,
-    (SELECT stream_head FROM {schema}.agent_checkpoints WHERE session = s.key AND version = s.version) AS committed_head,
-    (SELECT string_agg(name, ' ' ORDER BY position) FROM {schema}.agent_facts
-        WHERE s.format > 1 AND session = s.key AND kind = 'handoff' AND position < w.base) AS handoffs,
-    (SELECT string_agg(changes::text, E'\n' ORDER BY version) FROM {schema}.agent_checkpoints
-        WHERE session = s.key AND version > greatest(t.version, coalesce(r.end_version, r.start_version))) AS changes,
-    (SELECT json_agg(m ORDER BY position)::text FROM {schema}.agent_messages m
-        WHERE session = s.key AND position >= w.base) AS messages
-FROM {schema}.agent_sessions s
-LEFT JOIN {schema}.agent_states t ON t.session = s.key
-LEFT JOIN {schema}.agent_runs r ON r.id = s.run_id
-LEFT JOIN LATERAL (SELECT start FROM {schema}.agent_compactions WHERE session = s.key ORDER BY version DESC LIMIT 1) c ON true,
-LATERAL (SELECT CASE
-    WHEN CAST(%(window)s AS text) = 'none' THEN s.message_count
-    WHEN CAST(%(window)s AS text) = 'turn' AND s.indexed_version = s.version
-        THEN coalesce(
-            (SELECT position FROM {schema}.agent_facts
-                WHERE session = s.key AND kind = 'turn' AND name = CAST(%(since)s AS text) LIMIT 1),
-            (SELECT max(position) FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn'), 0)
-    WHEN CAST(%(window)s AS text) = 'tail' AND c.start > 0 THEN least(c.start, s.message_count - 1)
-    WHEN CAST(%(window)s AS text) = 'page' THEN {page_start}
-    ELSE 0 END AS base OFFSET 0) w
-WHERE s.id = %(id)s;
+SELECT * FROM {schema}.agent_load_v1(
+    CAST(%(id)s AS text), CAST(%(window)s AS text), CAST(%(since)s AS text), CAST(%(turns)s AS integer),
+    CAST(%(idempotency_key)s AS text), CAST(%(metadata)s AS boolean));
 
 -- name: earlier_page
 -- Some turns, and the message at `before`, which follows them.
 SELECT m.position, to_json(m)::text AS message
-FROM (SELECT key, {page_start} AS start FROM {schema}.agent_sessions s WHERE id = %(id)s OFFSET 0) page, LATERAL (
+FROM (
+    SELECT key, {schema}.agent_page_start_v1(key, least(CAST(%(before)s AS bigint), message_count), CAST(%(turns)s AS integer)) AS start
+    FROM {schema}.agent_sessions WHERE id = %(id)s OFFSET 0) page, LATERAL (
     SELECT * FROM {schema}.agent_messages
     WHERE session = page.key AND position BETWEEN page.start AND CAST(%(before)s AS bigint) OFFSET 0) m
 ORDER BY m.position;
@@ -114,9 +66,10 @@ ORDER BY version;
 SELECT name FROM {schema}.agent_facts
 WHERE session = %(key)s AND kind = %(kind)s AND name = ANY (%(names)s) AND position < %(before)s;
 
--- name: may_have_turn
-SELECT indexed_version IS DISTINCT FROM version OR EXISTS (
-    SELECT FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn' AND name = ANY (%(names)s)) AS found
+-- name: may_have_message
+SELECT indexed_version IS DISTINCT FROM version
+    OR EXISTS (SELECT FROM {schema}.agent_facts WHERE session = s.key AND kind = 'turn' AND name = ANY (%(names)s))
+    OR EXISTS (SELECT FROM {schema}.agent_mail WHERE session = s.key AND id = ANY (%(names)s)) AS found
 FROM {schema}.agent_sessions s WHERE id = %(id)s;
 
 -- name: compaction

@@ -46,7 +46,7 @@ WITH pinned AS (
     UPDATE {schema}.agent_compactions SET body = stored::json FROM new
     WHERE session = new.key AND new.kind = 'compaction' AND version::text = new.name
 ), chunks AS (
-    UPDATE {schema}.agent_chunks SET body = stored FROM new
+    UPDATE {schema}.agent_chunk_rows SET body = stored, excerpt = NULL FROM new
     WHERE session = new.key AND new.kind = 'chunks' AND last_sequence::text = new.name
 ), files AS (
     DELETE FROM {schema}.agent_contents c WHERE session = (SELECT key FROM pinned) AND digest = ANY (%(digests)s::text[])

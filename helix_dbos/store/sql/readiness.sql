@@ -3,7 +3,7 @@
 WITH home AS (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s),
 used AS (
     SELECT oid, relname, relkind FROM pg_class
-    WHERE relnamespace = (SELECT oid FROM home) AND relkind IN ('r', 'p', 'S')
+    WHERE relnamespace = (SELECT oid FROM home) AND relkind IN ('r', 'p', 'v', 'S')
         AND relname ~ '^(agent_|workflow_|(dbos_migrations|operation_outputs|queues|application_versions)$)'
 )
 SELECT current_user::text AS role,

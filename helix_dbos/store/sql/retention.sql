@@ -18,7 +18,7 @@ WITH old AS MATERIALIZED (
     FROM (SELECT session, max(end_sequence) AS floor FROM marked GROUP BY session) m
     WHERE s.key = m.session RETURNING s.key, s.stream_floor
 ), removed AS (
-    DELETE FROM {schema}.agent_chunks c USING floors f
+    DELETE FROM {schema}.agent_chunk_rows c USING floors f
     WHERE c.session = f.key AND c.last_sequence <= f.stream_floor
 )
 SELECT count(*) AS expired FROM marked;

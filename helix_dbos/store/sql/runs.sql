@@ -6,7 +6,7 @@ WHERE s.id = %(id)s
 
 -- name: find
 SELECT r.id::text AS run_id, s.key, s.agent, coalesce(r.status, s.status) AS status, r.entry, r.start_sequence, r.end_sequence,
-    greatest(s.stream_head, (SELECT max(last_sequence) FROM {schema}.agent_chunks WHERE session = s.key)) AS head,
+    greatest(s.stream_head, (SELECT max(last_sequence) FROM {schema}.agent_chunk_rows WHERE session = s.key)) AS head,
     s.stop IS NOT NULL AS stopping, s.mail_due_at IS NOT NULL AS has_mail
 {from_run};
 

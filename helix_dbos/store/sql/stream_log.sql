@@ -12,15 +12,16 @@ SELECT r.id IS NOT NULL AS found, r.end_sequence, h.head, c.first, c.format, c.b
 FROM ROWS FROM (json_to_recordset(%(wanted)s::json) AS (run uuid, after bigint)) WITH ORDINALITY w
 LEFT JOIN LATERAL (SELECT * FROM {schema}.agent_runs WHERE id = w.run LIMIT 1) r ON true
 LEFT JOIN LATERAL (
-    SELECT coalesce(r.end_sequence, max(last_sequence), r.start_sequence) AS head FROM {schema}.agent_chunks
+    SELECT coalesce(r.end_sequence, max(last_sequence), r.start_sequence) AS head FROM {schema}.agent_chunk_rows
     WHERE session = r.session AND last_sequence > r.start_sequence
 ) h ON true
 LEFT JOIN LATERAL (
     SELECT min(first_sequence) AS first, max(format) AS format,
-        string_agg(body, E'\n' ORDER BY last_sequence) AS body
+        string_agg(CASE WHEN excerpt IS NULL THEN body ELSE {schema}.agent_whole_chunks_v1(session, body, excerpt) END,
+            E'\n' ORDER BY last_sequence) AS body
     FROM (
-        SELECT *, sum(octet_length(body)) OVER (ORDER BY last_sequence) - octet_length(body) AS before
-        FROM {schema}.agent_chunks
+        SELECT *, sum(size) OVER (ORDER BY last_sequence) - size AS before
+        FROM {schema}.agent_chunk_rows, LATERAL (SELECT octet_length(body) + coalesce(excerpt[3], 0) AS size) whole
         WHERE session = r.session AND last_sequence > w.after AND last_sequence <= h.head
         ORDER BY last_sequence LIMIT 200
     ) batch WHERE before < 250000
@@ -33,5 +34,5 @@ SELECT w.ordinality AS number
 FROM ROWS FROM (json_to_recordset(%(wanted)s::json) AS (run uuid, after bigint)) WITH ORDINALITY w
 WHERE coalesce((
     SELECT r.status IS NOT NULL OR w.after IS NOT NULL AND (
-        SELECT true FROM {schema}.agent_chunks WHERE session = r.session AND last_sequence > w.after LIMIT 1) IS TRUE
+        SELECT true FROM {schema}.agent_chunk_rows WHERE session = r.session AND last_sequence > w.after LIMIT 1) IS TRUE
     FROM {schema}.agent_runs r WHERE id = w.run), true);
