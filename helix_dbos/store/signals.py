@@ -15,7 +15,7 @@ SQL = load_queries("signals")
 
 
 async def add(db: Database, key: str, payload: str) -> bool:
-    """Whether this is the key's first payload."""
+    """Store a signal, and return whether this is the key's first payload."""
     named = {"key": key, "payload": payload, "attempt": new_id()}
     return bool(await repeat_until_known(db, "store the signal", SQL["add"], named))
 
@@ -25,19 +25,24 @@ async def add_in(transaction: Queryable, key: str, payload: str) -> bool:
     return bool(await query(transaction, "store the signal", SQL["add_in_transaction"], **named))
 
 
-async def announce(db: Database, key: str) -> list[str]:
-    """Make the sessions that wait for a key due, and return their ids."""
-    [row] = await query(db, "announce the signal", SQL["announce"], key=key)
-    return list(row.sessions)
+async def announce(db: Database, key: str, limit: int) -> tuple[list[str], list[str]]:
+    """Make the sessions that wait for a key due, and return the ids of up to `limit` of them, in two lists.
+
+    The first has those that are now due. The second has those that were passed over, because another transaction
+    had locked the session or the key.
+    """
+    [row] = await query(db, "announce the signal", SQL["announce"], key=key, limit=limit)
+    due = row.due[:limit]
+    return due, [one for one in row.waiting if one not in row.due][: limit - len(due)]
 
 
 async def announce_all(db: Database, limit: int) -> None:
-    """Announce some of the signals that nobody has, such as those from an app's transaction."""
+    """Announce up to `limit` of the signals that are not announced yet, such as those from an app's transaction."""
     await query(db, "announce signals", SQL["announce_all"], limit=limit)
 
 
 async def find(db: Database, keys: Collection[str]) -> dict[str, Answer]:
-    """Those of these signals that have come, each as the answer to a call that waits for it."""
+    """The stored signals with these keys, each in the form of an answer to a call that waits for it."""
     found = await query(db, "read the signals", SQL["payloads"], keys=list(keys)) if keys else []
     with decoding("A signal"):
         check_row_format(max((row.format for row in found), default=0))

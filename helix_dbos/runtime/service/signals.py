@@ -15,7 +15,9 @@ from helix_dbos.store.database import Database
 from helix_dbos.values.json import JsonObject, check_id, dumps, to_json_value
 
 _WOKEN_BY_THE_CALLER = 16
-"""So many sessions have their next run by the time `signal` returns. Workers wake any others."""
+"""Up to this many sessions have their next run by the time `signal` returns. Workers wake any others."""
+_LOCKED_SECONDS = 2
+"""How long `signal` waits to wake a session that it found locked."""
 _KEYS_PER_PASS = 500
 
 
@@ -47,10 +49,18 @@ class Signals:
         return first
 
     async def _wake(self, key: str) -> None:
-        waiting = (await signals.announce(self.db, key))[:_WOKEN_BY_THE_CALLER]
-        await asyncio.gather(*(logged("wake a session", self.answers.attend(one)) for one in waiting))
+        due, locked = await signals.announce(self.db, key, _WOKEN_BY_THE_CALLER)
+        # A lock is usually brief, as when a worker is announcing this same signal. But an app's transaction may
+        # hold one for long, so these go on in the background if they outlast the wait.
+        waking = [self.background.spawn(self._attend(one)) for one in locked]
+        await asyncio.gather(*map(self._attend, due))
+        if waking:
+            await asyncio.wait(waking, timeout=_LOCKED_SECONDS)
+
+    async def _attend(self, session_id: str) -> None:
+        await logged("wake a session", self.answers.attend(session_id))
 
     async def announce_due(self) -> bool:
-        """A worker's chore. The sessions that it makes due are then attended to like any others."""
+        """A worker's chore: announce the signals that nobody has. Workers then wake the sessions that became due."""
         await signals.announce_all(self.db, _KEYS_PER_PASS)
         return False

@@ -10,7 +10,11 @@ SELECT %(key)s, %(attempt)s::uuid, %(payload)s::json FROM set_config('lock_timeo
 ON CONFLICT (key) DO UPDATE SET attempt = excluded.attempt WHERE agent_signals.attempt = excluded.attempt RETURNING key;
 
 -- name: announce
-SELECT {schema}.agent_announce_v1(%(key)s) AS sessions;
+-- `waiting` takes no lock, so it also has the sessions that the function had to pass over.
+SELECT {schema}.agent_announce_v1(%(key)s) AS due, ARRAY(
+    SELECT id FROM {schema}.agent_sessions WHERE status = 'paused' AND key = ANY (ARRAY(
+        SELECT DISTINCT session FROM {schema}.agent_pending
+        WHERE signal_key = %(key)s AND listed AND NOT settled AND answer IS NULL LIMIT %(limit)s))) AS waiting;
 
 -- name: announce_all
 -- In no fixed order, so that keys whose sessions are locked cannot keep the others waiting.

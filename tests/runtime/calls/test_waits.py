@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import text
 
 from helix_dbos import InvalidInputError, StateSizeExceededError, ToolContext, WaitFor, remote_agent, tool
+from helix_dbos.runtime.service import signals
 from tests.support.agents import tool_rows
 from tests.support.scripts import ask, error_of, has_status, obedient, plan, results
 from tests.support.serving import serving
@@ -80,6 +81,30 @@ async def test_no_signal_is_missed_however_it_races_with_the_pause(helix, web):
         return await eventually(lambda: results(web, f"s{n}"))
 
     assert await asyncio.gather(*map(race, range(30))) == [[n] for n in range(30)]
+
+
+async def test_the_next_run_exists_when_signal_returns_even_if_a_worker_is_announcing_the_key(
+    app, web, till, url, monkeypatch
+):
+    monkeypatch.setattr(signals, "_LOCKED_SECONDS", None)
+    async with app(agents=[till.agent]) as first:
+        await first.run("till", plan(waits("k")), session_id="s")
+    async with await psycopg.AsyncConnection.connect(url) as worker:
+        await worker.execute("SELECT pg_advisory_xact_lock(hashtext('helix signal'), hashtext('k'))")
+        assert await web.signal("k")
+        assert (await web.session("s")).status == "queued"
+
+
+async def test_signal_returns_while_the_app_has_the_session_locked_and_it_is_woken_later(
+    helix, url, monkeypatch
+):
+    monkeypatch.setattr(signals, "_LOCKED_SECONDS", 0.01)
+    await helix.run("till", plan(waits("k")), session_id="s")
+    async with await psycopg.AsyncConnection.connect(url) as connection:
+        await connection.execute("SELECT FROM helix.agent_sessions FOR UPDATE")
+        assert await helix.signal("k", "here")
+        assert (await helix.session("s")).status == "paused"
+    assert await eventually(lambda: results(helix, "s")) == ["here"]
 
 
 async def test_a_signal_in_a_transaction_counts_only_once_that_commits(helix, web, url):
