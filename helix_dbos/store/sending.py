@@ -1,8 +1,8 @@
 """Sending a write, and learning what became of it when its reply is lost."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from helix_dbos import metrics
@@ -14,11 +14,12 @@ from helix_dbos.errors import (
     MailboxFullError,
     RunSupersededError,
     StaleStateError,
+    StateSizeExceededError,
 )
 from helix_dbos.mail import MAX_TIMERS, MAX_WAITING
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
-from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.session.stream import Batch
 from helix_dbos.store.database import Database, DriverFailure, Queryable
 from helix_dbos.store.locks import LOCK_SECONDS, waiting_for_locks
@@ -109,8 +110,7 @@ async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"
     parameters = write.values | {
         "c": dumps(write.header | {"attempt": attempt, "patience": patience}).decode()
     }
-    size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
-    if size > _MAX_STATEMENT_BYTES:
+    if (size := _bytes_in(parameters.values())) > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
     try:
         [row] = await db.execute(write.statement, parameters)
@@ -119,6 +119,10 @@ async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"
         raise
     write.blocked = False
     return str(row.answer)
+
+
+def _bytes_in(texts: Iterable[str | None]) -> int:
+    return sum(len(text) if text.isascii() else len(text.encode()) for text in texts if text)
 
 
 async def settle(db: Database, write: Write) -> bool:
@@ -176,15 +180,30 @@ def _conclude(write: Write, answer: str, attempt: str) -> None:
 
 
 def _definite(write: Write, failure: DriverFailure) -> HelixError:
+    """The error for a write that is known not to have been applied."""
     if refusal := _mail_refusal(write.session.id, failure.sqlstate):
         return refusal
-    if failure.kind == "size":
-        return write.largest[0].refused_by_postgres(write.largest[1])
-    if failure.kind == "rejected":
+    if failure.kind == "size" and (too_large := _size_refusal(write)):
+        return too_large
+    if failure.kind in ("size", "rejected"):
         return failure.as_error(f"write to session '{write.session.id}'")
     return CommitNotAppliedError(
         f"Nothing was written, because {failure.reason}. {failure.advice('send it again')}"
     )
+
+
+def _size_refusal(write: Write) -> StateSizeExceededError | None:
+    """The error for SQLSTATE 54000, or `None` if the write is too small for its size to be the cause.
+
+    Postgres gives that SQLSTATE for its other limits too, such as the size of a row in an app's own index.
+    """
+    check, size = write.largest
+    if size > ALWAYS_FITS_BYTES:
+        return check.refused_by_postgres(size)
+    # The context and the metadata are in the header, and may be what is too large.
+    size = len(dumps(write.header)) + _bytes_in(write.values.values())
+    whole = replace(check, what="The write", changed_keys=())
+    return whole.refused_by_postgres(size) if size > ALWAYS_FITS_BYTES else None
 
 
 def _mail_refusal(session_id: str, sqlstate: str | None) -> HelixError | None:

@@ -318,14 +318,16 @@ async def test_a_write_that_postgres_itself_refuses_is_a_failed_row_and_the_run_
 
 
 @pytest.mark.parametrize(
-    ("sqlstate", "words", "code"),
+    ("sqlstate", "words", "large", "code"),
     [
-        ("54000", "die Gesamtgröße ist zu groß", "state_size_exceeded"),
-        ("23514", "total size of jsonb array elements exceeds the maximum", "state_store_rejected"),
+        ("54000", "die Gesamtgröße ist zu groß", "state", "state_size_exceeded"),
+        ("54000", "die Gesamtgröße ist zu groß", "context", "state_size_exceeded"),
+        ("54000", "total size of jsonb array elements exceeds the maximum", None, "state_store_rejected"),
+        ("23514", "total size of jsonb array elements exceeds the maximum", "state", "state_store_rejected"),
     ],
 )
-async def test_postgres_refusal_is_known_by_its_sqlstate_whatever_it_says_and_is_not_retried(
-    serve, sql, sqlstate, words, code
+async def test_postgres_refusal_is_known_by_its_sqlstate_and_the_bytes_sent_and_is_not_retried(
+    serve, sql, sqlstate, words, large, code
 ):
     sql(f"""
         CREATE SEQUENCE tries;
@@ -334,9 +336,12 @@ async def test_postgres_refusal_is_known_by_its_sqlstate_whatever_it_says_and_is
         CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON helix.agent_states FOR EACH ROW EXECUTE FUNCTION refuse()
     """)
     helix = await serve("agent", worker=False)
+    options = {large: {"big": "x" * (ALWAYS_FITS_BYTES + 1)}} if large else {}
     with pytest.raises(HelixError) as refusal:
-        await helix.start("agent", "go", state={"big": "x" * (ALWAYS_FITS_BYTES + 1)})
+        await helix.start("agent", "go", **options)
     assert (refusal.value.code, refusal.value.retryable) == (code, False)
+    if code == "state_size_exceeded":
+        assert refusal.value.size_bytes > ALWAYS_FITS_BYTES
     assert sql("SELECT last_value, is_called FROM tries") == [(1, True)]
 
 
