@@ -132,7 +132,9 @@ class AnswerRequest(SessionRequest):
         has_result = "result" in self.model_fields_set  # Null is a result too.
         decided = self.approved is not None or self.arguments is not None
         if has_result + (self.error is not None) + decided != 1:
-            raise InvalidInputError("Give exactly one of result, error and approved.")
+            raise InvalidInputError(
+                "Give exactly one of result, error and a decision. A decision is approved, arguments, or both."
+            )
         if not decided:
             return Answer.outcome(result=self.result if has_result else UNSET, error=self.error)
         return Answer.decision(self.approved is not False, reason=self.reason, arguments=self.arguments)

@@ -168,6 +168,13 @@ async def test_a_bad_field_is_refused_and_nothing_is_written(site, helix, sid, w
     assert writes() == before
 
 
+@pytest.mark.parametrize("changes", [{}, {"result": 1, "arguments": {}}], ids=["none", "two"])
+async def test_an_answer_that_is_not_of_one_kind_is_told_every_key_that_can_answer(site, sid, changes):
+    response = await SUBMIT.send(site, sid, approved=None, **changes)
+    assert refusal(response, sid) == INVALID
+    assert all(key in response.json()["error"] for key in ("result", "error", "approved", "arguments"))
+
+
 @pytest.mark.parametrize(
     ("sent", "stored"),
     [("ok \ud83d", "ok \ufffd"), ({"a\x00b": "\\u0000"},) * 2, (nested(100),) * 2, (None, None)],
