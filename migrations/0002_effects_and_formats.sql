@@ -756,7 +756,7 @@ BEGIN
     INSERT INTO agent_child_stops (child_id, agent, request)
     SELECT owed.child_id, owed.agent, owed.request::json
     FROM jsonb_to_recordset(given->'owed') owed (child_id text, agent text, request text)
-    WHERE NOT EXISTS (SELECT FROM agent_sessions WHERE id = owed.child_id)
+    WHERE NOT EXISTS (SELECT FROM agent_sessions WHERE id = owed.child_id AND parent = s.key)
     ON CONFLICT (child_id) DO NOTHING;
 END $$;
 

@@ -198,6 +198,18 @@ async def test_stops_are_passed_on(app, parent, lab):
             await eventually(lambda: has_status(lab.helix, child, status))  # noqa: B023
 
 
+@pytest.mark.parametrize(("stop", "status"), [("interrupt", "interrupted"), ("abort", "failed")])
+async def test_a_stop_reaches_a_remote_child_whose_service_shares_the_database(serve, stop, status):
+    lab = await serve(Team().mid)
+    async with serving(lab.asgi(authenticate=authenticate)) as address:
+        helix = await serve(obedient("root", tools=[remote_agent("mid", address, headers=KEY)]))
+        paused = await helix.run("root", plan(ask("mid", ("pay", {}))))
+        [child] = await lab.sessions(agent="mid")
+        assert (child.status, child.parent_session_id) == ("paused", None)
+        await getattr(helix, stop)(paused.session_id)
+        await eventually(lambda: has_status(lab, child.session_id, status))
+
+
 async def test_a_parents_retry_goes_on_with_its_aborted_remote_child(parent, lab):
     async with parent() as helix:
         await helix.run(

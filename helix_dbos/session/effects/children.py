@@ -74,7 +74,10 @@ class ChildStop:
 
 @dataclass(frozen=True)
 class StopChildren(Effect):
-    """Flags the sub-agents in this database, and stores a stop for each of `calls` whose child is not here."""
+    """Flags the session's local sub-agents to stop, and stores a `ChildStop` for each of `calls` that has none.
+
+    A remote child is a root session, even if its service shares this database, so it gets a `ChildStop`.
+    """
 
     name = "stopChildren"
 
