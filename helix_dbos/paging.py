@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar, cast
 
 from helix_dbos.errors import InvalidInputError
+from helix_dbos.results import MAX_PAGE
 
 Item = TypeVar("Item")
 _PagedVerb = TypeVar("_PagedVerb", bound=Callable[..., Awaitable["Page[Any]"]])
@@ -74,6 +75,16 @@ class Walk(Generic[Item]):
                 "This page is a copy, which cannot read on. Pass its next_cursor as cursor=."
             )
         return self.first._read_page(cursor)
+
+
+async def read_all(read: Callable[..., Awaitable[Page[Item]]]) -> list[Item]:
+    """Read every page of a list, and return all the items. `read` takes `cursor` and `limit`."""
+    page = await read(limit=MAX_PAGE)
+    items = list(page)
+    while page.next_cursor is not None:
+        page = await read(cursor=page.next_cursor, limit=MAX_PAGE)
+        items += page
+    return items
 
 
 def paged(verb: _PagedVerb) -> _PagedVerb:

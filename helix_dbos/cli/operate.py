@@ -12,6 +12,7 @@ from helix_dbos.cli import listings, terminal
 from helix_dbos.cli.connecting import with_helix
 from helix_dbos.cli.options import database_options, duration, json_object, json_option, page_options
 from helix_dbos.errors import ResultTimeoutError
+from helix_dbos.paging import read_all
 from helix_dbos.results import RUNNING, Status
 from helix_dbos.values.json import JsonObject
 
@@ -100,11 +101,10 @@ def stop(
     """
     if reason is not None and not abort:
         raise click.UsageError("--reason goes with --abort.")
-    from helix_dbos.server.inspector.timeline import every
 
     async def work(helix: Helix) -> JsonObject:
         before = await helix.session(session_id)
-        children = await every(partial(helix.sessions, parent_session_id=session_id))
+        children = await read_all(partial(helix.sessions, parent_session_id=session_id))
         await (helix.abort(session_id, reason) if abort else helix.interrupt(session_id))
         with terminal.progress(lambda: "Waiting for the run's process to stop it"):
             status = await _status_once_ended(helix, session_id, timeout)

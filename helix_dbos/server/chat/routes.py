@@ -6,7 +6,8 @@ from functools import partial
 from itertools import dropwhile
 
 from helix_dbos.errors import AgentAlreadyRunningError, HelixError, StaleStateError
-from helix_dbos.results import MAX_PAGE, RUNNING, RunInfo, SessionInfo
+from helix_dbos.paging import read_all
+from helix_dbos.results import RUNNING, RunInfo, SessionInfo
 from helix_dbos.server.chat.bodies import (
     ChatStopRequest,
     ChatViewBody,
@@ -118,11 +119,8 @@ async def _run_to_stop(caller: Caller, seen: str) -> str:
 
 
 async def _runs_after(caller: Caller, run_id: str) -> list[RunInfo]:
-    """Empty if the chat has no such run."""
-    read = partial(caller.service.lists.runs, caller.session_id, limit=MAX_PAGE)
-    runs = list(page := await read())
-    while page.next_cursor:
-        runs += (page := await read(cursor=page.next_cursor))
+    """The chat's runs that came after this one. The list is empty if the chat has no such run."""
+    runs = await read_all(partial(caller.service.lists.runs, caller.session_id))
     return list(dropwhile(lambda run: run.run_id != run_id, runs))[1:]
 
 

@@ -1,20 +1,17 @@
 """A whole session as one ordered account, for `helix-dbos show`. The page reads it in parts: see `session.py`."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
-from typing import TypeVar
 
 from helix_dbos.errors import CorruptRowError, HistoryIncompleteError
 from helix_dbos.messages import APPENDED, Message
-from helix_dbos.paging import Page
-from helix_dbos.results import MAX_PAGE, Checkpoint, RunInfo, Snapshot
+from helix_dbos.paging import read_all
+from helix_dbos.results import Checkpoint, RunInfo, Snapshot
 from helix_dbos.runtime.service import Service
 from helix_dbos.server.inspector.records import record
 from helix_dbos.values.json import JsonObject
-
-Item = TypeVar("Item")
 
 
 async def read_session(service: Service, session_id: str) -> JsonObject:
@@ -27,10 +24,10 @@ async def read_session(service: Service, session_id: str) -> JsonObject:
     checkpoints, problem = [], None
     try:
         snapshot = await service.reads.stored_snapshot(session_id)
-        checkpoints = await every(partial(service.lists.checkpoints, session_id))
+        checkpoints = await read_all(partial(service.lists.checkpoints, session_id))
     except (HistoryIncompleteError, CorruptRowError) as error:
         problem = error
-    runs = await every(partial(service.lists.runs, session_id))
+    runs = await read_all(partial(service.lists.runs, session_id))
     entries = list(timeline(runs, checkpoints, [*snapshot.messages, *snapshot.staged] if snapshot else []))
     latest_start = runs[-1].start_sequence if runs else 0
     return {
@@ -38,22 +35,12 @@ async def read_session(service: Service, session_id: str) -> JsonObject:
         "status": snapshot.status if snapshot else info.status,
         "state": snapshot.state if snapshot else {},
         "streamSequence": snapshot.stream_sequence if snapshot else latest_start,
-        "pending": record(await every(partial(service.lists.pending, id=session_id))),
-        "children": record(await every(partial(service.lists.sessions, parent=session_id))),
+        "pending": record(await read_all(partial(service.lists.pending, id=session_id))),
+        "children": record(await read_all(partial(service.lists.sessions, parent=session_id))),
         "timeline": entries,
         "earlier": 0,
         "problem": record(problem),
     }
-
-
-async def every(read: Callable[..., Awaitable[Page[Item]]]) -> list[Item]:
-    """The items of all of a list's pages."""
-    page = await read(limit=MAX_PAGE)
-    items = list(page)
-    while page.next_cursor is not None:
-        page = await read(cursor=page.next_cursor, limit=MAX_PAGE)
-        items += page
-    return items
 
 
 def timeline(

@@ -126,7 +126,7 @@ async def test_a_repeated_stop_spares_the_continuation_of_its_reply(desk):
 
 @pytest.mark.parametrize("turn", ["the same", "a later", "one that joined it"])
 async def test_a_stop_follows_its_run_through_an_answer_only_in_the_same_turn(desk, turn, monkeypatch):
-    monkeypatch.setattr("helix_dbos.server.chat.routes.MAX_PAGE", 1)
+    monkeypatch.setattr("helix_dbos.paging.MAX_PAGE", 1)
     desk.scripts["One"] = desk.scripts["Two"] = [calls("refund"), calls("linger"), Reply("Done.")]
     desk.scripts["Also"] = [calls("linger"), Reply("Done.")]
     chunks = chunks_of(await desk.post(user("One")))
