@@ -285,7 +285,8 @@ def checked_tools(owner: Agent[Any, Any], given: Any) -> tuple[Tool | Toolset, .
         made = item if isinstance(item, Tool | Toolset) else tool(item)
         if isinstance(made, FunctionTool) and made.receiver:
             raise InvalidInputError(
-                f"Agent '{agent}': tool '{made.name}' is a method. Take it from an instance, not from its class."
+                f"Agent '{agent}': tool '{made.name}' is a method. Take it from an instance, not from its class. "
+                f"If it is a static method, rename its parameter '{made.receiver}'."
             )
         if isinstance(made, Tool):
             if made.name in names:

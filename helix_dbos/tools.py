@@ -86,7 +86,7 @@ class Tool:
         return tuple(dict.fromkeys(names))
 
     @property
-    def edit_schema(self) -> JsonObject | None:
+    def _edit_schema(self) -> JsonObject | None:
         """The JSON Schema of an approver's edit, if any argument is editable."""
         if not self.editable:
             return None
@@ -244,6 +244,11 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 
 def _function_tool(function: Any, options: ToolOptions, local_names: Mapping[str, Any]) -> FunctionTool:
+    if isinstance(function, staticmethod) and (receiver := receiver_of(function.__func__)):
+        raise InvalidInputError(
+            f"Tool '{function.__name__}' is a static method, so rename its parameter '{receiver}'. "
+            "That name marks a method that is to be bound."
+        )
     if isinstance(function, staticmethod | classmethod):
         function = function.__func__
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionTool):

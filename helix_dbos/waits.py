@@ -19,8 +19,8 @@ class WaitFor:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key", check_id(self.key, "A signal's key"))
-        check_seconds(self.seconds, "The timeout of WaitFor")
+        check_seconds(self._seconds, "The timeout of WaitFor")
 
     @property
-    def seconds(self) -> float | None:
+    def _seconds(self) -> float | None:
         return self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout

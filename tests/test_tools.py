@@ -108,6 +108,17 @@ def test_a_method_without_an_instance_is_refused():
             Agent("a", model="openai:gpt-5", tools=[method])
 
 
+def test_a_static_method_whose_first_parameter_is_self_is_told_to_rename_it():
+    class Links:
+        @staticmethod
+        def fetch(self: str): ...
+
+    with pytest.raises(InvalidInputError, match="static method, rename its parameter 'self'"):
+        Agent("a", model="openai:gpt-5", tools=[Links.fetch])
+    with pytest.raises(InvalidInputError, match="'fetch' is a static method, so rename its parameter 'self'"):
+        tool(vars(Links)["fetch"])  # What `@tool` gets when it is written above `@staticmethod`.
+
+
 def test_a_tool_made_again_keeps_what_it_is_not_given_anew():
     gated = tool(Desk("Oslo").book, requires_approval=True)
     assert (gated.name, gated.sequential, gated.requires_approval) == ("book_room", True, True)

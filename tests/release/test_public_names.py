@@ -66,6 +66,13 @@ def test_helix_has_its_pinned_verbs_and_each_is_documented():
     assert all(verb.__doc__ for verb in verbs.values())
 
 
+@pytest.mark.parametrize(("name", "members"), [("Tool", ["parameters"]), ("WaitFor", [])])
+def test_a_definition_has_no_public_members_beside_its_fields_and_the_pinned_ones(name, members):
+    kind = getattr(helix_dbos, name)
+    public = {member for member in vars(kind) if not member.startswith("_")}
+    assert sorted(public - kind.__dataclass_fields__.keys()) == members
+
+
 def test_defining_agents_or_calling_a_server_loads_no_runtime():
     program = "import sys, helix_dbos, helix_dbos.client; print({'dbos', 'sqlalchemy', 'pydantic_ai'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

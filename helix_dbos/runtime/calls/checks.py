@@ -60,7 +60,7 @@ def without_tool(call: OpenCall, tool_names: Iterable[str]) -> Outcome:
 
 
 def _approval(call: OpenCall, tool: Tool) -> Question:
-    return replace(call.ask("approval", tool.approval_timeout), edit_schema=tool.edit_schema)
+    return replace(call.ask("approval", tool.approval_timeout), edit_schema=tool._edit_schema)
 
 
 def _answered(call: OpenCall) -> Outcome | None:

@@ -95,7 +95,7 @@ def _wait(call: OpenCall, tool: FunctionTool, returned: WaitFor) -> Wait:
             "A tool with finishes=True must return the output, and so cannot return WaitFor."
         )
     call_id = call.call.tool_call_id
-    return Wait(returned.key, returned.seconds, lifted_id(call_id, "signal") if call.question else call_id)
+    return Wait(returned.key, returned._seconds, lifted_id(call_id, "signal") if call.question else call_id)
 
 
 class _Emitter:

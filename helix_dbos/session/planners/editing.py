@@ -63,7 +63,7 @@ def _check_type(tools: Iterable[Tool | Toolset], question: Question, edited: Jso
 
 
 def _may_have_asked(tool: Tool, question: Question) -> bool:
-    if tool.name == question.tool_name and tool.edit_schema == question.edit_schema:
+    if tool.name == question.tool_name and tool._edit_schema == question.edit_schema:
         with suppress(InvalidInputError):
             tool.arguments.load(question.arguments)
             return True
