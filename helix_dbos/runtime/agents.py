@@ -68,7 +68,7 @@ class Toolbox:
 class LoadedAgent:
     """An agent that is defined in this process. Await `prepare` before using its models, `completion` or `toolbox`.
 
-    An agent whose model or tools are a function has neither. Each of its runs sets them on a copy of its own.
+    If a function chooses the agent's model or tools, each run sets them on its own copy, from `for_one_run`.
     """
 
     models: Sequence[Model]
@@ -84,12 +84,12 @@ class LoadedAgent:
         self.tools = agent.tools
         self._builtin = builtin
         self._output_types = output_types or [agent.output_type]
-        """Those of all the agents that may end a run of its sessions."""
+        """The output types of this agent and of every agent that it can hand off to."""
         self._spec: object = self  # What `models` was resolved from; nothing yet.
         self._toolbox: tuple[list[Tool], Toolbox] | None = None
         self._adapters: list[Any] = []
         """The models that were made here, and are closed with this object."""
-        # The copies share the rest.
+        # The copies from `for_one_run` share the attributes below.
         self._lasting_adapters = self._adapters
         self._by_name: dict[str, Model] = {}
         self._completions: dict[ModelCapabilities, Completion | None] = {}
@@ -101,7 +101,7 @@ class LoadedAgent:
         return copied
 
     async def prepare(self) -> None:
-        """Resolve the model, and refuse an agent that it cannot finish."""
+        """Resolve the model. Raises if the model has no way to give the agent's `output_type`."""
         if (spec := self.definition.model) is not self._spec and not is_model_function(spec):
             async with self._resolving:
                 if spec is not self._spec:
@@ -148,7 +148,7 @@ class LoadedAgent:
         return settings | ({"cache": False} if all(model in adapters for model in self.summarisers) else {})
 
     async def toolbox(self, calls: Sequence[ToolCall] = ()) -> Toolbox:
-        """All the tools, or enough for these open calls, which a toolset that they do not need must not hold up."""
+        """The agent's tools. If none of the open `calls` needs a toolset, none is loaded, so none can delay them."""
         items = [*self.tools, *self._builtin, *([self.completion.tool] if self.completion else [])]
         called = {call.tool_name for call in calls}
         needs_toolsets = not called or called - {item.name for item in items if isinstance(item, Tool)}
@@ -171,7 +171,7 @@ class LoadedAgent:
         return replace(result, state=typed_state, output=self._typed_output(result.output))
 
     def _typed_output(self, stored: Json) -> Any:
-        """After a handoff it may be another agent's, so among several types it gets the first that loses nothing."""
+        """After a handoff, the output may be another agent's. So it gets the first type that keeps all of its data."""
         for shape in self._outputs if stored is not None else ():
             with suppress(InvalidInputError):
                 output = shape.restore(copy.deepcopy(stored))

@@ -91,7 +91,10 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def must_propagate(error: BaseException) -> bool:
-    """Whether this task is being ended. Anything else that leaves user code, of whatever class, is its failure."""
+    """Whether an exception from user code means that this task is being ended.
+
+    Any other exception, even a `CancelledError` that nobody asked for, is a failure of that code.
+    """
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is not None and task.cancelling() > 0
@@ -107,7 +110,7 @@ async def uninterrupted(task: "asyncio.Task[T]") -> T:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
         if not task.cancelled():
-            task.exception()  # Seen, so that it is not logged as lost.
+            task.exception()  # Read it, so that asyncio does not log it as never retrieved.
         raise
 
 
@@ -154,7 +157,7 @@ class Background:
         return task
 
     async def briefly(self, work: Coroutine[Any, Any, object]) -> None:
-        """Await work that is quick as a rule. If it is held up, leave it to go on by itself."""
+        """Wait a moment for work that is usually quick. If it takes longer, it goes on in the background."""
         await asyncio.wait([self.spawn(work)], timeout=0.05)
 
     async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
@@ -191,7 +194,7 @@ class Background:
 
 
 async def logged(what: str, work: Awaitable[object]) -> None:
-    """Await work whose failure someone else makes good, such as the next sweep."""
+    """Await work, and log its failure instead of raising it. Use this where something, such as a sweep, will retry."""
     try:
         await work
     except (TransportError, CommitOutcomeUnknownError) as error:

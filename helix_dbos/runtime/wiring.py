@@ -1,4 +1,8 @@
-"""One open `Helix`: the only place where the runtime's parts are put together."""
+"""Builds the runtime of one open `Helix`. This is the only place where its parts are put together.
+
+Start reading at `open_runtime`. A new feature goes in `features`, a new kind of tool in `executors`, and a new kind
+of background work in `chores`. docs/architecture.md defines the terms.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -92,7 +96,10 @@ def features(
     remote_stops: RemoteStops,
     results: ResultDelivery,
 ) -> list[Feature]:
-    """What plugs into a run's stages. Within a stage they run in this order, so hooks see the final request."""
+    """The features that plug into each run's stages.
+
+    Within a stage they run in this order. Hooks come last, so that they see the final request.
+    """
     return [
         partial(choices.plug_in, agents, background),
         billing.plug_in,
@@ -117,7 +124,7 @@ def features(
 
 
 def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) -> list[ToolExecutor[Any]]:
-    """One for each kind of tool."""
+    """One executor for each kind of tool."""
     return [
         FunctionExecutor(),
         TransactionalExecutor(tool_pool),
@@ -131,13 +138,16 @@ def executors(service: Service, tool_pool: ToolPool, remote_stops: RemoteStops) 
 
 
 def loaded_agent(agent: Agent[Any, Any], known: Mapping[str, Agent[Any, Any]]) -> LoadedAgent:
-    """An agent with the tools that its features give it."""
+    """Load an agent, adding the built-in tools for its companions, large results and handoffs."""
     tools = [*companion_tools(agent), *result_tools(agent, known), *handoff_tools(agent, known)]
     return LoadedAgent(agent, tools, [one.output_type for one in reached_by_handoffs(agent, known)])
 
 
 def chores(service: Service, results: ResultDelivery, ticks: Ticks, *, again: float) -> list[Chore]:
-    """What a worker does when its poll finds rows of that kind due."""
+    """A worker's background work. Each chore runs when the worker's poll finds rows that are due for it.
+
+    Work that a chore has taken falls due again after `again` seconds, in case this process dies.
+    """
     return [
         Chore("mail", partial(service.mail.deliver_due, again=again)),
         Chore("signals", service.signals.announce_due),
@@ -148,7 +158,7 @@ def chores(service: Service, results: ResultDelivery, ticks: Ticks, *, again: fl
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """What the facades hold while they are open. No part of the runtime is ever handed this."""
+    """What an open `Helix` holds. The runtime's own parts never get this, only the dependencies that they need."""
 
     loop: asyncio.AbstractEventLoop
     service: Service
@@ -159,13 +169,16 @@ class Runtime:
 
 @asynccontextmanager
 async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Runtime]:
-    """Check the database, connect, and start working if this is a worker. Leaving drains and hands over."""
+    """Check the database, connect, and start executing runs if this process is a worker.
+
+    On exit, the worker drains its runs and hands the unfinished ones over to other replicas.
+    """
     settings.login.loop = asyncio.get_running_loop()
     survey = await preflight(settings.login, settings.schema)
     settings = replace(settings, connection_limit=survey.connection_limit)
     async with AsyncExitStack() as stack:
         db = await _open_pool(stack, settings, settings.pools.store)
-        # With a connection of their own, tokens never queue behind a burst of commits.
+        # Streamed tokens get a connection of their own, so that they never queue behind a burst of commits.
         tokens_db = await _open_pool(stack, settings, 1) if settings.worker and settings.pools.flusher else db
         tool_pool = ToolPool(db, settings.session_factory, settings.pools)
         stack.push_async_callback(tool_pool.close)
@@ -207,7 +220,8 @@ async def open_runtime(settings: Settings, catalog: Catalog) -> AsyncIterator[Ru
         results = ResultDelivery(db, agents, settings, result_pool)
         stack.push_async_callback(results.close)
         await results.start()
-        # A child is started through the service, which hands it to the worker. So these two are filled in last.
+        # These lists are filled in late to break a cycle: features and executors start children through the
+        # service, the service needs the worker, and the worker needs the replica.
         replica.features.extend(features(service, agents, background, billing, remote_stops, results))
         replica.executors.extend(executors(service, tool_pool, remote_stops))
         retention = Retention(db, workflows, settings.retention, limits.values())

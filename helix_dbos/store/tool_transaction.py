@@ -15,7 +15,7 @@ from helix_dbos.store.queries import load_queries
 SQL = {name: text(statement) for name, statement in load_queries("tool_transaction").items()}
 
 
-def was_rolled_back_by_chance(error: BaseException | None) -> bool:
+def was_ended_by_database(error: BaseException | None) -> bool:
     """Whether the database, not the tool, ended the transaction, so that running the tool again may work."""
     if not isinstance(error, exc.DBAPIError):
         return False

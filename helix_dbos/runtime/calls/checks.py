@@ -1,4 +1,4 @@
-"""The way of every call to its executor: answers, arguments, approval, and the `before_call` stage."""
+"""The checks before a call runs: any stored answer, its arguments, its approval, and the `before_call` stage."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,7 +18,7 @@ from helix_dbos.tools import Tool
 
 
 async def check_and_run(call: OpenCall, tool: Tool, executor: ToolExecutor[Any]) -> Result:
-    """Run a call, unless something settles it or holds it up first."""
+    """Run a call, unless a check gives it an outcome or makes it wait for an answer."""
     if wait := call.scope.session.wait_of(call.call):
         return await go_on_waiting(call, wait)
     if settled := _answered(call):
@@ -31,7 +31,8 @@ async def check_and_run(call: OpenCall, tool: Tool, executor: ToolExecutor[Any])
         arguments = executor.load_arguments(call, tool)
     except InvalidInputError as error:
         if call.question and edit and not call.earlier_starts:
-            # It was accepted by a process that had only the schema, or before a deploy changed the tool.
+            # The approver's edit is invalid, so ask again. It was accepted by a process that had only the edit's
+            # schema, or before a deploy changed the tool.
             again = replace(
                 _approval(call, tool), arguments=call.question.arguments, edit_error=error.message
             )

@@ -19,7 +19,7 @@ class ClientExecutor(ToolExecutor[ClientTool]):
         return Waiting([call.ask("client", tool.timeout, tool.output.schema if tool.output else None)])
 
     def check_answer(self, call: OpenCall, tool: ClientTool, outcome: Outcome) -> Outcome:
-        """A result's schema was checked as it came. Its type's own validators run only where the type is."""
+        """Run the validators of the result's type. The process that took the result may have had only its schema."""
         if tool.output and not outcome.failed:
             try:
                 tool.output.load(copy_json(outcome.message.tool_result.result))

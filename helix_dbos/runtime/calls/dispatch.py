@@ -26,11 +26,11 @@ from helix_dbos.values.json import dumps
 _CANCEL_GRACE_SECONDS = 0.25
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 32
 _STATE_BYTES_AT_ONCE = 10_000_000
-"""Of JSON, for all the calls that are running. As pydantic models, that takes about 130 MB."""
+"""The most bytes of JSON in all the running calls' copies of the state. As pydantic models, that is about 130 MB."""
 
 
 class Dispatcher:
-    """Takes the calls of one step to their stored results."""
+    """Runs the calls of one step, and stores their results."""
 
     def __init__(self, scope: Scope, toolbox: Toolbox, executors: Sequence[ToolExecutor[Any]]) -> None:
         self._scope = scope
@@ -39,19 +39,19 @@ class Dispatcher:
         self._failures: list[HelixError | RunFailure] = []
 
     def ready_to_start(self, calls: Sequence[ToolCall]) -> list[str]:
-        """The calls that nothing can hold back once their reply is stored."""
+        """The ids of the calls that will start as soon as the reply is stored, so their marks can go in its commit."""
         return [
             call.tool_call_id
             for group in parallel_groups(calls, self._tools)[:1]
-            for call in group[: self._at_once(len(group))]
+            for call in group[: self._parallelism(len(group))]
             if (tool := self._tools.get(call.tool_name)) and self._executor_of(tool).starts_with_reply
             if tool.requires_approval is False and call.problem is None
         ]
 
     async def run_calls(self, marked: Sequence[str]) -> list[Question]:
-        """Run every open call that can run, and return what must be asked before the rest can.
+        """Run every open call that can run. Return the questions that must be answered before the rest can.
 
-        Those in `marked` have start marks that this process has just stored.
+        `marked` has the ids of the calls whose start marks this process has just stored with the reply.
         """
         scope, session, already_marked = self._scope, self._scope.session, set(marked)
         calls = session.open_calls()
@@ -71,7 +71,7 @@ class Dispatcher:
                     if session.result_of(info.call) is None
                 )
                 to_run = [call.call for call in waiting]
-                questions = await self._take_turns(waiting, self._skip if finished else self._run)
+                questions = await self._run_bounded(waiting, self._skip if finished else self._run)
                 if self._failures:
                     raise self._failures[0]
                 if waiting:
@@ -85,8 +85,8 @@ class Dispatcher:
         finally:
             recorder.close()
 
-    def _at_once(self, calls: int) -> int:
-        """How many of so many calls may run together. Each may copy the state, so a large one allows fewer."""
+    def _parallelism(self, calls: int) -> int:
+        """How many of these calls may run together. Each may copy the state, so a large one allows fewer."""
         if bound := self._scope.settings.max_parallel_calls:
             return min(calls, bound)
         if calls <= _FEWEST_AT_ONCE:
@@ -98,12 +98,13 @@ class Dispatcher:
         result = self._scope.session.result_of(call)
         return bool(result and result.metadata.get(OUTPUT))
 
-    async def _take_turns(
+    async def _run_bounded(
         self, waiting: deque[OpenCall], run: Callable[[OpenCall], Coroutine[Any, Any, list[Question]]]
     ) -> list[Question]:
-        """Run calls in order, a bounded number at once. Those left in `waiting` have not begun.
+        """Start calls in order, a bounded number at once, and wait for them.
 
-        No call gets a later turn once the run is to fail, or the process to close.
+        Once the run is going to fail or the process is closing, no further call replaces one that ends. The calls
+        that never started are left in `waiting`.
         """
         running: set[asyncio.Task[list[Question]]] = set()
         ended: asyncio.Queue[asyncio.Task[list[Question]]] = asyncio.Queue()
@@ -112,12 +113,13 @@ class Dispatcher:
         def begin_next() -> None:
             task = asyncio.create_task(run(waiting.popleft()))
             task.add_done_callback(ended.put_nowait)
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # Not logged as lost.
+            # Read any exception, so that asyncio does not log it as never retrieved.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             running.add(task)
             begun.append(task)
 
         try:
-            for _ in range(self._at_once(len(waiting))):
+            for _ in range(self._parallelism(len(waiting))):
                 begin_next()
             while running:
                 running.remove(task := await ended.get())
@@ -136,7 +138,7 @@ class Dispatcher:
         return []
 
     async def _run(self, call: OpenCall) -> list[Question]:
-        """Bring a call to its stored result, or return what has to be asked first."""
+        """Run a call and store its result, or return the questions that must be answered first."""
         name, content = call.call.tool_name, self._scope.settings.trace_content
         attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call.call.tool_call_id}
         with tracing.span("execute_tool", name, attributes, content=content) as span:

@@ -1,4 +1,4 @@
-"""What runs one kind of tool, and the three things that can come of running it."""
+"""The base class of tool executors, and the three results that an executor can return."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ Result: TypeAlias = Finished | Stored | Waiting
 
 
 class ToolExecutor(ABC, Generic[SomeTool]):
-    """Runs the calls of one kind of tool. Approvals, stages, tracing and storing are done around it."""
+    """Runs the calls of one kind of tool. The dispatcher sees to approvals, stages, tracing and storing."""
 
     starts_with_reply: ClassVar[bool] = False
     """Whether `run` always begins with a plain `call.mark()`, which can then be stored with the reply."""
@@ -52,10 +52,10 @@ class ToolExecutor(ABC, Generic[SomeTool]):
 
     @abstractmethod
     async def run(self, call: OpenCall, tool: SomeTool, arguments: Any) -> Result:
-        """Take a call, which has passed its checks, as far as it can go."""
+        """Run a call that has passed its checks, until it has an outcome or has to wait."""
 
     def load_arguments(self, call: OpenCall, tool: SomeTool) -> Any:
-        """The `arguments` for `run`. Raises `InvalidInputError` if the model's do not fit."""
+        """The `arguments` for `run`. Raises `InvalidInputError` if the model's arguments are invalid."""
         return tool.arguments.load(copy_json(call.call.arguments))
 
     def refuse_restart(self, call: OpenCall, tool: SomeTool) -> Outcome | None:
@@ -64,7 +64,7 @@ class ToolExecutor(ABC, Generic[SomeTool]):
         return outcomes.outcome_unknown(call.call) if call.earlier_starts >= allowed else None
 
     def is_under_way(self, call: OpenCall) -> bool:
-        """Whether the call's work goes on somewhere else, so that it is past the `before_call` stage."""
+        """Whether the call is already running elsewhere, as a sub-agent may be. It then skips `before_call`."""
         return False
 
     def check_answer(self, call: OpenCall, tool: SomeTool, outcome: Outcome) -> Outcome:

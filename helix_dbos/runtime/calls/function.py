@@ -48,7 +48,7 @@ async def invoke(
     db: "AsyncSession | None" = None,
     finish: Callable[[], Awaitable[None]] | None = None,
 ) -> Outcome:
-    """Call the tool's function. `finish` is awaited after it, and counts as a part of it."""
+    """Call the tool's function. `finish` is awaited after it, under the same timeout and error handling."""
     scope, call_id = call.scope, call.call.tool_call_id
     emitter, mail, files = _Emitter(scope, call_id), OwnMail(call), OwnFiles(call)
     context = context_of(

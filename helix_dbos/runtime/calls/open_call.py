@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class OpenCall:
-    """`marked` says that this process stored the call's first start mark just now, with the reply."""
+    """A call that has no result yet, as its executor sees it.
+
+    `marked` says that this process has just stored the call's first start mark, in the reply's commit.
+    """
 
     def __init__(self, scope: Scope, recorder: Recorder, info: CallInfo, group: int, *, marked: bool) -> None:
         self.scope = scope
@@ -37,7 +40,7 @@ class OpenCall:
 
     @property
     def earlier_starts(self) -> int:
-        """How often the call has really been begun."""
+        """How often the call has been started. A mark that was just stored with the reply does not count yet."""
         return 0 if self._marked else self.scope.session.starts_of(self.call)
 
     async def mark(self, chunks: Sequence[NewChunk] = ()) -> None:
@@ -47,7 +50,7 @@ class OpenCall:
         self._marked = False
 
     def secret(self, purpose: str) -> str:
-        """An id that is the same each time that this call runs."""
+        """An id that cannot be guessed, and is the same each time that this call runs."""
         session = self.scope.session
         return call_secret(purpose, session.id, session.history.last, self.call.tool_call_id)
 

@@ -25,7 +25,7 @@ from helix_dbos.values.json import check_id, clean_text
 
 @dataclass(frozen=True)
 class _Recorded:
-    """What a write gives an async tool. The write stands even if this is never awaited."""
+    """What `put` and `delete` return to an async tool. The write counts even if the tool never awaits this."""
 
     check: Callable[[], Awaitable[object]]
 
@@ -34,6 +34,8 @@ class _Recorded:
 
 
 class OwnFiles:
+    """One call's `ctx.files`. An async tool gets awaitables from it. A sync tool, on its thread, gets plain values."""
+
     def __init__(self, call: OpenCall) -> None:
         self.open = True
         self._scope = call.scope
@@ -66,22 +68,22 @@ class OwnFiles:
         return _Recorded(partial(asyncio.sleep, 0)) if self._on_loop else None
 
     def get(self, name: str) -> Any:
-        return self._answer(self._get(check_id(name, "A file's name")))
+        return self._for_tool(self._get(check_id(name, "A file's name")))
 
     def list(self) -> Any:
-        return self._answer(self._list())
+        return self._for_tool(self._list())
 
     def delete(self, name: str) -> Any:
         name = check_id(name, "A file's name")
         check = partial(self._check_existed, name, self._written.get(name, False))
         self._write(name, None)
-        return _Recorded(check) if self._on_loop else self._answer(check())
+        return _Recorded(check) if self._on_loop else self._for_tool(check())
 
     @property
     def _on_loop(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def _answer(self, work: Any) -> Any:
+    def _for_tool(self, work: Any) -> Any:
         return work if self._on_loop else asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def _write(self, name: str, content: Content | None) -> None:
@@ -92,7 +94,10 @@ class OwnFiles:
         self._written[name] = content
 
     async def _check_existed(self, name: str, written: Content | bool | None) -> None:
-        """`written` is what this call had done to the file before deleting it, or `False` if nothing."""
+        """Raise `NotFoundError` if the file that this call deleted did not exist.
+
+        `written` is the call's earlier write to the file: its content, `None` for a delete, or `False` for no write.
+        """
         if written is None:
             raise files.no_file(self._scope.session.id, name)
         if written is not False:
@@ -101,7 +106,7 @@ class OwnFiles:
             await through_outages(partial(files.find_file, self._scope.db, self._scope.session.id, name))
         except NotFoundError:
             if self._written.get(name, False) is None:
-                del self._written[name]  # Or it would delete what a parallel call puts.
+                del self._written[name]  # Otherwise it would delete a file that a parallel call puts.
             raise
 
     async def _get(self, name: str) -> File:

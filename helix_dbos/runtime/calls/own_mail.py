@@ -1,4 +1,4 @@
-"""What a tool sends to its own session, or withdraws there. It is stored with the tool's result, or not at all."""
+"""`ctx.send` and `ctx.withdraw`. What they do is stored with the tool's result, or not at all."""
 
 from typing import Any
 
@@ -35,5 +35,6 @@ class OwnMail:
             raise InvalidInputError(
                 "A sub-agent has no mailbox, since only its parent drives it. Give this tool to the root agent."
             )
-        effect.arguments(scope.session.id, scope.settings.limits)  # What is too large is refused in the tool.
+        # Encode it now, so that a message which is too large raises inside the tool.
+        effect.arguments(scope.session.id, scope.settings.limits)
         self.effects.append(effect)

@@ -37,7 +37,7 @@ class Place:
 
 
 class Recorder:
-    """`outstanding` is how many of the step's calls have no result yet."""
+    """Stores one step's start marks and outcomes. `outstanding` is how many of its calls have no result yet."""
 
     def __init__(self, scope: Scope, outstanding: int) -> None:
         self._scope = scope
@@ -52,11 +52,11 @@ class Recorder:
         self._closed = True
 
     async def mark(self, call: ToolCall, chunks: Sequence[NewChunk] = ()) -> None:
-        """Count a start, before the call has any effect."""
+        """Store one more start mark. Call this before the call has any effect."""
         await self._stage(call, StagedCall(starts=self._session.starts_of(call) + 1), chunks)
 
     async def record(self, place: Place, outcome: Outcome) -> Outcome:
-        """Store an outcome, or the failure that takes its place, and return which."""
+        """Store an outcome or, if that is refused, a failure in its place. Returns the one that was kept."""
         call = place.info.call
         try:
             outcome = await self._shaped(place, outcome)
@@ -64,7 +64,7 @@ class Recorder:
             outcome = outcomes.too_large(call, refusal)
         except (HelixError, RunFailure) as failure:
             if not (isinstance(failure, RunFailure) and failure.rerun):
-                self._hold(place, outcomes.withheld(call))
+                self._keep_in_memory(place, outcomes.withheld(call))
             raise
         try:
             return await self._store(place, outcome)
@@ -76,9 +76,9 @@ class Recorder:
             if isinstance(error, CommitNotAppliedError) and place.approved:
                 raise RunFailure(error, rerun=call.tool_call_id) from error
             if error.code == "state_store_rejected" and place.approved:
-                return self._hold(place, outcomes.write_lost(call, error))
+                return self._keep_in_memory(place, outcomes.write_lost(call, error))
             if not (self._closed or outcome.effects or outcome.wait):
-                self._hold(place, outcome)  # The run fails, but its history says what the tool did.
+                self._keep_in_memory(place, outcome)  # The run fails, but its history says what the tool did.
             raise
 
     async def commit_with(self, place: Place, outcome: Outcome, transaction: Queryable) -> Outcome:
@@ -106,7 +106,7 @@ class Recorder:
             if place.approved and size:
                 await self._check_folded(call, staged)
             if not (transaction or outcome.effects or outcome.wait) and self._may_skip_staging(size):
-                return self._hold(place, outcome)
+                return self._keep_in_memory(place, outcome)
             chunks = [] if outcome.wait else [stream.tool_end(session.progress.step, outcome.message)]
             await self._stage(call, staged, chunks, outcome.effects, transaction)
         self._outstanding -= not outcome.wait
@@ -126,7 +126,8 @@ class Recorder:
         result = None if outcome.wait else outcome.message
         return StagedCall(before.starts, result, outcome.writes, place.group, final, stored, outcome.wait)
 
-    def _hold(self, place: Place, outcome: Outcome) -> Outcome:
+    def _keep_in_memory(self, place: Place, outcome: Outcome) -> Outcome:
+        """Keep an outcome in memory, without staging it. The step's commit or `stage_held_results` stores it."""
         self._check_open()
         call_id = place.info.call.tool_call_id
         outcome = outcome.noting(self._session.questions.get(call_id))
@@ -135,7 +136,10 @@ class Recorder:
         return outcome
 
     async def _check_folded(self, call: ToolCall, staged: StagedCall) -> None:
-        """Someone approved this call, so a state too large for the step's commit fails it alone."""
+        """Raise if an approved call's writes would make the state too large, so that only this call fails.
+
+        For any other call, the step's commit finds that out, and the whole run fails.
+        """
         session = self._session
         state = folded_state(replace(session, staged=session.staged | {call.tool_call_id: staged}))
         check = SizeCheck("The state", "state", session.id, changed_keys(staged.writes), call.tool_call_id)

@@ -15,7 +15,7 @@ from helix_dbos.runtime.tasks import uninterrupted
 from helix_dbos.session import outcomes
 from helix_dbos.session.outcomes import Outcome
 from helix_dbos.store.tool_pool import PoolExhausted, ToolPool
-from helix_dbos.store.tool_transaction import ToolTransaction, was_rolled_back_by_chance
+from helix_dbos.store.tool_transaction import ToolTransaction, was_ended_by_database
 from helix_dbos.tools import FunctionTool, Tool
 
 _WAIT_SECONDS = 60
@@ -24,9 +24,9 @@ _MARK_SECONDS = 0.5
 
 
 class TransactionalExecutor(ToolExecutor[FunctionTool]):
-    """A try that did not commit has left nothing behind, so the tool may run again.
+    """Runs a transactional tool. A try that did not commit has left nothing behind, so the tool may run again.
 
-    Its start is marked only once it has a connection. A crash while it waits for one then costs it no try.
+    A call's start is marked only once it has a connection, so a crash while it waits for one uses up no try.
     """
 
     def __init__(self, pool: ToolPool) -> None:
@@ -50,11 +50,11 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
         return result
 
     async def _try(self, call: OpenCall, tool: FunctionTool, arguments: Any) -> Result | None:
-        """`None` if the database, and not the tool, kept the transaction from committing."""
-        async with self._begun(call, tool) as transaction:
+        """Run the tool once. Returns `None` if the database, and not the tool, kept the transaction from committing."""
+        async with self._marked_transaction(call, tool) as transaction:
             outcome = await invoke(call, tool, arguments, transaction.session, transaction.finish_writes)
             if outcome.failed:
-                return None if was_rolled_back_by_chance(outcome.error) else Finished(outcome)
+                return None if was_ended_by_database(outcome.error) else Finished(outcome)
             try:
                 outcome = await call.recorder.commit_with(call.place, outcome, transaction)
                 return Finished(outcome) if outcome.failed else Stored(outcome)
@@ -66,10 +66,11 @@ class TransactionalExecutor(ToolExecutor[FunctionTool]):
                 return None
 
     @asynccontextmanager
-    async def _begun(self, call: OpenCall, tool: FunctionTool) -> AsyncIterator[ToolTransaction]:
+    async def _marked_transaction(self, call: OpenCall, tool: FunctionTool) -> AsyncIterator[ToolTransaction]:
         """Open a transaction and mark the start.
 
-        The connection is given back while the mark is held up: by a locked session, or by a pooler that has no other.
+        Storing the mark may be held up by a locked session, or by a pooler that has no other connection. If it is,
+        the transaction is closed to free its connection, and a new one is opened once the mark is stored.
         """
         session, tag = call.scope.session, call.secret("transaction")
         repeated, patience = call.earlier_starts > 0, tool.timeout or _WAIT_SECONDS

@@ -14,7 +14,7 @@ from helix_dbos.store import signals
 
 
 async def begin_any_wait(call: OpenCall, result: Result) -> Result:
-    """Store the wait that a result stands for, if it does, so that the tool never runs again."""
+    """If the tool returned `WaitFor`, store the wait so that the tool never runs again, and begin waiting."""
     if isinstance(result, Finished) and result.outcome.wait:
         result = Stored(await call.recorder.record(call.place, result.outcome))
     if isinstance(result, Stored) and result.outcome.wait:
@@ -23,13 +23,13 @@ async def begin_any_wait(call: OpenCall, result: Result) -> Result:
 
 
 async def go_on_waiting(call: OpenCall, wait: Wait) -> Result:
-    """A signal that has come already is taken without a pause."""
+    """Finish the call if its wait has been answered or its signal is already stored. Otherwise ask for a pause."""
     if (asked := call.scope.session.question_of(call.call)) and (
         settled := outcomes.answered(call.call, asked)
     ):
         return Finished(settled)
     if came := await through_outages(partial(signals.find, call.scope.db, [wait.key])):
-        # The call is never pending, so only this tells an export or an erasure whose signal it was.
+        # This call never gets a pending row, so an export or an erasure finds its signal by this digest.
         taken = {SIGNAL: hashlib.sha256(wait.key.encode()).hexdigest()[:32]}
         return Finished(outcomes.succeeded(call.call, came[wait.key].value, metadata=taken))
     return Waiting([replace(call.ask("signal", wait.timeout), call_id=wait.question_id, signal_key=wait.key)])

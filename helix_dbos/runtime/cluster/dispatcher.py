@@ -17,9 +17,9 @@ _BATCH = 100
 
 
 class RunDispatcher:
-    """A run waits as a row until a worker has a slot for it. Only `QueueLimits` put one on a DBOS queue.
+    """Starts the runs that wait, as rows, for a slot. Only the runs of an agent with `QueueLimits` go on a DBOS queue.
 
-    What it takes is due again after `again` seconds, in case this process dies with it.
+    A session that the dispatcher takes is due again after `again` seconds, in case this process dies with it.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class RunDispatcher:
         self._for_queues = Turns(db, list(queues.limits), again=again)
 
     async def dispatch(self) -> None:
-        """Go on until nothing more can be taken."""
+        """Take waiting runs and due sessions until there are no more, or no room for more."""
         while self._worker.accepting:
             found = await dispatch.look(self._db)
             waiting, due = "waiting" in found, "due" in found

@@ -25,10 +25,10 @@ class Heartbeat:
 
     def __init__(self, settings: Settings, replica: str, agents: Sequence[str], spare: Database) -> None:
         self.witnessed: datetime | None = None
-        """The database's time when it had last been answering for long enough that every live replica has beaten.
+        """The database's time at our latest beat, or `None` if the database has not been answering for long.
 
-        Only a heartbeat that had lapsed by then counts as a death. Going by the present would make the first
-        replica back after an outage take all the others for dead.
+        It is set once every live replica has had time to beat, and only a heartbeat that had lapsed by this time
+        counts as a death. Otherwise the first replica back after an outage would take all the others for dead.
         """
         self.version = ""
         """The application version of this process's DBOS, which is known once that has launched."""

@@ -1,4 +1,4 @@
-"""A worker's time among the replicas: joining DBOS, working, draining, and saying goodbye."""
+"""A worker's life cycle: joining DBOS, starting its heartbeat and upkeep, draining, and handing its runs over."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -43,7 +43,10 @@ class Membership:
             await stack.enter_async_context(self._working())
 
     async def _work_once_launched(self, stack: AsyncExitStack) -> None:
-        """A launch recovers the host's workflows at once. If they use Helix, it has to be open before that."""
+        """Wait for the host's `DBOS.launch()`, and then start working.
+
+        A launch recovers the host's workflows at once. They may use Helix, so Helix must be able to open first.
+        """
         reminder = asyncio.get_running_loop().call_later(_LAUNCH_SECONDS, logger.warning, AWAITING_LAUNCH)
         try:
             while await in_thread(host.awaits_launch):
@@ -86,7 +89,7 @@ class Membership:
             yield
 
     async def _hand_over(self) -> None:
-        """Release what is left, and say goodbye. If the database is away, the lapsing heartbeat says it instead."""
+        """Release the remaining runs and end the lease. If the database is down, the lease lapses by itself."""
         await self.heartbeat.stop()
 
         async def farewell() -> None:

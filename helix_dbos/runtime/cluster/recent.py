@@ -7,7 +7,7 @@ _MAX_BYTES = 16_000_000
 
 
 class RecentSessions:
-    """A guess, never the truth: an entry's commit is pinned to the version, and reads again if that moved."""
+    """A cache that may be out of date. An entry's commit checks the version, and the entry reads again if it moved."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}

@@ -36,10 +36,10 @@ class Sweep:
     chores: Sequence[Chore]
     failover_after: float
     _tidy: asyncio.Event = field(default_factory=asyncio.Event)
-    _replica_died: bool = True  # One may have, before this one began.
+    _replica_died: bool = True  # A replica may have died before this one started.
 
     def start(self, tasks: Background) -> None:
-        # Apart, so that a stop is never held up by DBOS, nor a dispatch by a stop.
+        # These are separate tasks, so that DBOS never delays a stop, and a stop never delays a dispatch.
         tasks.repeat("check this replica's runs", self._check_held, _TICK_SECONDS)
         tasks.repeat("dispatch runs", self.dispatcher.dispatch, _TICK_SECONDS, self.worker.wake)
         tasks.repeat("look at the other replicas", self._survey, min(self.failover_after / 8, 1))
@@ -59,9 +59,8 @@ class Sweep:
         as_of = self.heartbeat.witnessed
         found = await dispatch.survey(self.db, self.worker.id, as_of, queues=bool(self.queues.limits))
         self.queues.wake(found.enqueued)
-        if (
-            found.owning and not self.worker.held
-        ):  # An entry whose outcome stayed unknown has made it an owner.
+        if found.owning and not self.worker.held:
+            # An entry whose outcome was unknown did commit, and made this process the owner of a run.
             await self.worker.check_runs()
         if found.deaths and as_of is not None:
             for session_id, run_id, agent in await ownership.release_orphans(self.db, as_of):
@@ -79,7 +78,7 @@ class Sweep:
     async def _cancel_dead_workflows(self) -> None:
         """Cancel the workflows whose runs have ended or moved on, as when a process died just after a run's end."""
         grace, self._replica_died = 0 if self._replica_died else _LAST_STEP_SECONDS, False
-        # A backlog may be long, and whatever is stuck in it comes to be the oldest.
+        # A queue may be long, so only its oldest workflows are read. One that is stuck ends up among them.
         for status, limit, seconds in (("PENDING", None, grace), ("ENQUEUED", _QUEUED_PER_PASS, 0)):
             if found := await self.workflows.elsewhere(status, limit):
                 run_ids = [run_id for run_id, _ in found]
@@ -90,9 +89,8 @@ class Sweep:
     async def _measure_backlog(self) -> None:
         if metrics.collecting():
             found = {agent: (runs, seconds) for agent, runs, seconds in await dispatch.backlog(self.db)}
-            self.agents = list(
-                {*self.agents, *found}
-            )  # One that no replica knows is the likeliest to have any.
+            # Include agents that are not defined here: one that no replica knows is the likeliest to have a backlog.
+            self.agents = list({*self.agents, *found})
             for agent in self.agents:
                 runs, seconds = found.get(agent, (0, 0))
                 metrics.BACKLOG.record(runs, {metrics.AGENT: agent})

@@ -29,9 +29,10 @@ _LATEST_REPORT_SECONDS = 1.5
 
 
 class Worker:
-    """Only root runs take slots, so a waiting parent never starves its children.
+    """Holds this process's runners, and decides whether there is room for another.
 
-    Nor do the runs of an agent with `QueueLimits`: its queue bounds them, and they never crowd out live chat.
+    Only root runs take slots, so a waiting parent never starves its children. The runs of an agent with `QueueLimits`
+    take none either: its queue bounds them, and they never crowd out live chat.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Worker:
         self.slots_awaited = False
         """Whether runs are waiting because every slot was taken. A new one then waits behind them."""
         self.lanes_waiting: set[str | None] = set()
-        """The lanes whose runs may be waiting because they have their share. A new one of theirs waits too."""
+        """The lanes that have used their share of the slots, and may have runs waiting. Their new runs wait too."""
         self.wake = asyncio.Event()
         """Set when there may be a run to dispatch."""
         self._replica = replica
@@ -98,7 +99,7 @@ class Worker:
         return runner.agent.name if runner is not None and runner.running else None
 
     def _forget(self, runner: Runner, ended: Session | None) -> None:
-        """If the run has not ended and is still ours, the next check releases it."""
+        """Drop a runner. If its run has not ended and this process still owns it, `check_runs` releases it."""
         del self.held[runner.lease]
         if self._by_run.get(key := (runner.lease.session_id, runner.lease.run_id)) is runner:
             del self._by_run[key]
@@ -150,9 +151,10 @@ class Worker:
             yield take
 
     async def _step(self, runner: Runner, queued: bool) -> StepRecord:
-        """While others stream, runs that end together are reported to DBOS in turn.
+        """Take a step. If it ends the run while other runs are streaming, wait a little before returning to DBOS.
 
-        Its record of an end costs as much CPU as a hundred tokens, and only a queue waits for it.
+        DBOS spends as much CPU on recording a workflow's end as we do on a hundred tokens, so ends that come together
+        are spaced out. Only a queue waits for that record, so a queued run is not delayed.
         """
         record = await runner.step()
         if runner.gone and not queued and self.accepting and self._replica.flusher.streaming:
@@ -190,7 +192,10 @@ class Worker:
         return None
 
     async def check_runs(self) -> None:
-        """Set what this process holds against what the database says it owns."""
+        """Compare this process's runs with those that the database says it owns.
+
+        Abandon those that it has lost, release those that it owns but does not hold, and pass on any stops.
+        """
         db = self._replica.db
         expected = [runner for runner in self.held.values() if runner.expects_to_own]
         owned = await ownership.owned(db, self.id)

@@ -87,12 +87,12 @@ async def _result(read: Work) -> JsonObject:
 
 async def entry(open_run: Work) -> JsonObject:
     """Do something that may open a run. In the body of a host's workflow, DBOS checkpoints its outcome."""
-    return _raised(await _entry(open_run, in_host_workflow()))
+    return _unless_error(await _entry(open_run, in_host_workflow()))
 
 
 async def recorded_result(read: Work) -> JsonObject:
     """In the body of a host's workflow, read something of a run that a replay must find the same."""
-    return _raised(await _result(read))
+    return _unless_error(await _result(read))
 
 
 async def _outcome(work: Work) -> JsonObject:
@@ -103,7 +103,7 @@ async def _outcome(work: Work) -> JsonObject:
         return {"error": error.to_json()}
 
 
-def _raised(record: JsonObject) -> JsonObject:
+def _unless_error(record: JsonObject) -> JsonObject:
     if "error" in record:
         raise HelixError.from_json(record["error"])
     return record
@@ -123,12 +123,12 @@ def next_step_key() -> str | None:
     return digest([DBOS.workflow_id, assert_current_dbos_context().function_id])
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """DBOS logs an error when a queued workflow ends early. For ours that is routine."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A log filter. DBOS logs an error when a queued workflow ends early, which for ours is routine."""
     if record.exc_info and (DBOS.workflow_id or "").startswith("helix."):
         logger.debug("Workflow %s ended early: %r", DBOS.workflow_id, record.exc_info[1])
         return False
     return True
 
 
-logging.getLogger("dbos").addFilter(_is_news)
+logging.getLogger("dbos").addFilter(_is_worth_logging)

@@ -28,7 +28,11 @@ _FLUSH_CHARACTERS = 65_536
 
 
 class Journal:
-    """Buffered chunks get their sequences when written, in order, so a repeated write agrees with the first."""
+    """Makes one run's writes, one at a time, and buffers its chunks until a write or a flush stores them.
+
+    A chunk gets its sequence number only when it is written. The numbers follow the buffer's order, so a chunk that
+    is written twice gets the same one both times.
+    """
 
     def __init__(
         self, db: Database, limits: StoreLimits, session: Session, flusher: Flusher, feed: Feed
@@ -76,7 +80,7 @@ class Journal:
 
     @property
     def _flushable_upto(self) -> int:
-        """While a write is under way, the sequences after the buffered chunks that it carries are spoken for."""
+        """A write under way numbers its own chunks after the buffered ones that it carries, so a flush stops there."""
         return self._carried if self._writes else self._written + len(self._buffer)
 
     def push(self, chunk: NewChunk) -> None:
@@ -94,7 +98,7 @@ class Journal:
 
     @property
     def progress(self) -> Progress:
-        """The session's, counting chunks that are still buffered."""
+        """The session's progress, counting chunks that are still buffered."""
         return number(self.session, self._buffer).progress
 
     def to_flush(self) -> tuple[Batch, int]:

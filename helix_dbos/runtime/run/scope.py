@@ -21,10 +21,12 @@ from helix_dbos.store.database import Database
 
 
 class RunFailure(Exception):
-    """Fails the run with `error`, and keeps that from being taken for a fault of one call, or of our own writes.
+    """Fails the whole run with `error`.
 
-    With `drop_writes`, the error is why the open step's state writes cannot be stored. With `rerun`, that call's
-    start mark is cleared, so that a later entry runs it again.
+    It is not a `HelixError`, so the code that handles a failed call or a failed write does not catch it.
+
+    `drop_writes` says that the open step's state writes caused the error, and must be discarded.
+    `rerun` is the id of a call whose start mark is to be cleared, so that a later entry runs it again.
     """
 
     def __init__(self, error: HelixError, *, drop_writes: bool = False, rerun: str | None = None) -> None:
@@ -35,7 +37,7 @@ class RunFailure(Exception):
 
 
 class Scope:
-    """One run in this process."""
+    """What the parts of one run share in this process: its agent, session, journal and stages."""
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class Scope:
     ) -> None:
         self.agent = agent
         self.earlier_agents = earlier_agents
-        """Those that had the session before a handoff."""
+        """The agents that had the session before a handoff."""
         self.journal = journal
         self.session = journal.session
         self.db = db
@@ -60,16 +62,16 @@ class Scope:
         self.text_so_far: list[str] = []
         """The deltas of the reply in progress, which an interrupt keeps."""
         self.sent_back: list[Message] = []
-        """The step's replies that `screen_reply` has dropped, each with its feedback. They are for the model alone."""
+        """This step's replies that `screen_reply` rejected, each followed by its feedback. Only the model sees them."""
 
     def context(self, kind: type[Context], **fields: Any) -> Context:
-        """A context for user code, on the stored state."""
+        """Build a context for user code, with the session's committed state."""
         return context_of(
             kind, self.session, self.agent.state, self.settings.deps, self.session.state, **fields
         )
 
     def call_context(self, kind: type[Context], info: CallInfo, **fields: Any) -> Context:
-        """A `CallContext`, or one of its subclasses."""
+        """Build a `CallContext` or a subclass of it, with the state that the call starts from."""
         call = info.call
         named = {"tool_call_id": call.tool_call_id, "tool_name": call.tool_name}
         fields = {**named, "arguments": copy_json(call.arguments), **fields}
@@ -83,19 +85,19 @@ class Scope:
             raise RunFailure(error) from error.__cause__
 
     def wrapped(self, model: Model) -> Model:
-        """A model as this run's requests reach it."""
+        """Apply this run's `wrap_model` stage to a model."""
         for wrap in self.stages.wrap_model:
             model = wrap(model)
         return model
 
     async def made_whole(self, messages: Sequence[Message], *, results: bool = True) -> list[Message]:
-        """Stored messages with their files' bytes and, with `results`, the whole of each large result."""
+        """Put the files' bytes back into stored messages. With `results`, restore each large result too."""
         return await through_outages(
             partial(files.made_whole, self.db, self.session.id, messages, results=results)
         )
 
     def overrun(self, more: Usage | None = None) -> HelixError | None:
-        """The error that ends the run at what it has used, and `more`, if any."""
+        """The error for a usage limit that the run has passed, or would pass if it used `more`."""
         for check in self.stages.check_usage:
             if error := check(self.journal.usage + more if more else self.journal.usage):
                 return error

@@ -25,19 +25,21 @@ class CallInfo:
 
 
 class SentBack(Exception):
-    """Raised in `screen_reply` to drop a reply, and have the model asked again with a request prepared anew."""
+    """Raised in `screen_reply` to reject a reply. The request is then rebuilt, and the model is asked again."""
 
 
 @dataclass(slots=True)
 class Stages:
     """One run's functions for each stage, in the order in which a run meets the stages.
 
-    A function that raises fails the run, unless its stage says otherwise. An empty stage costs nothing, not even
-    a commit: the step joins two commits into one wherever no function has to run between them.
+    A function that raises fails the run, unless its stage says otherwise.
+
+    Where no function has to run between two commits, the step joins them into one. The properties at the end say
+    where it may.
     """
 
     begin_run: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
-    """This process has taken the run up: at its start, or after a crash."""
+    """This process has begun to execute the run: at the run's start, or after a takeover or a handoff."""
 
     before_request: list[Callable[[bool], Awaitable[None]]] = field(default_factory=list)
     """The model is about to be asked, and a feature may add to the history. Gets whether an output is forced."""
@@ -52,10 +54,10 @@ class Stages:
     """Returns the model to ask in this one's place. Every request goes through it, a summariser's too."""
 
     before_retry: list[Callable[[HelixError], Awaitable[None]]] = field(default_factory=list)
-    """Every model has failed, in a way that may pass. Unless a function raises, the run waits here and tries again."""
+    """Every model has failed with a retryable error. Unless a function raises, this process waits and tries again."""
 
     mend_request: list[Callable[[HelixError], Awaitable[bool]]] = field(default_factory=list)
-    """The request has failed for good. Returns whether one prepared anew may do better. That is tried once."""
+    """Retrying the same request will not help. Returns whether a rebuilt one may succeed, which is then tried once."""
 
     screen_reply: list[Callable[[Message], Awaitable[Message]]] = field(default_factory=list)
     """Returns the reply to keep, or raises `SentBack`. Until then none of it is streamed, traced or stored."""
@@ -64,7 +66,7 @@ class Stages:
     """Returns keys to add to the metadata of the reply that is about to be stored."""
 
     check_reply: list[Callable[[Message], Awaitable[None]]] = field(default_factory=list)
-    """The reply is stored, and none of its calls has begun. No crash or retry gets a reply past this."""
+    """The reply is stored, and none of its calls has begun. After a crash or a retry at this point, it runs again."""
 
     before_call: list[Callable[[CallInfo], Awaitable[None]]] = field(default_factory=list)
     """A call is about to run. Raising fails that call alone."""
@@ -73,7 +75,7 @@ class Stages:
     """Returns the outcome to store. Raising `StateSizeExceededError` fails that call alone."""
 
     after_call: list[Callable[[CallInfo, Outcome], Awaitable[None]]] = field(default_factory=list)
-    """A call's outcome is stored. A failure waits until the call's siblings have theirs."""
+    """A call's outcome is stored. If a function raises, the run fails once the calls that are running have ended."""
 
     after_commit: list[Callable[[Commit], Awaitable[None]]] = field(default_factory=list)
     """Messages have joined the history, and the run goes on."""
@@ -85,7 +87,7 @@ class Stages:
     """The run has ended, with this commit. A failure is only logged."""
 
     let_go: list[Callable[[], object]] = field(default_factory=list)
-    """This process is done with the run, whether or not that has ended. A function here must not wait or raise."""
+    """This process is done with the run, even if the run has not ended. A function here must not wait or raise."""
 
     @property
     def calls_may_start_with_reply(self) -> bool:

@@ -1,4 +1,4 @@
-"""Handing things to user code, which must never be able to change what we hold."""
+"""Calling user code. It gets copies, so that it cannot change the session that the runtime holds."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -21,13 +21,16 @@ Context = TypeVar("Context", bound=RunContext)
 async def ask_function(
     what: str, function: Callable[..., Any], agent: LoadedAgent, session: Session, deps: object
 ) -> Any:
-    """Call a function of an agent's with a `RunContext` that is that agent's, whichever has the session now."""
+    """Call one of `agent`'s functions. Its `RunContext` names that agent, even if another has the session now."""
     context = context_of(RunContext, session, agent.state, deps, session.state, agent_name=agent.name)
     return await call_typed(what, agent.name, function, context)
 
 
 async def call_typed(what: str, agent: str, function: Callable[..., Any], *arguments: object) -> Any:
-    """Call one of an agent's functions. Whatever it raises becomes a typed error that names it, with its own code."""
+    """Call one of an agent's functions, and turn any exception into a `HelixError` that names the function.
+
+    If the function raised a `HelixError`, the new one keeps its code.
+    """
     try:
         return await call_user(function, *arguments)
     except BaseException as raised:

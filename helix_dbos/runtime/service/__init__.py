@@ -21,7 +21,7 @@ from helix_dbos.runtime.service.stops import Stops
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
-    """Each verb checks its own arguments, so a facade only translates."""
+    """The verbs, grouped by subject. Each checks its own arguments, so its callers need not."""
 
     entries: Entries
     answers: Answers

@@ -82,7 +82,10 @@ class Answers:
     async def submit(
         self, session_id: str, call_id: str, answer: Answer, *, from_parent: bool = False
     ) -> Submitted:
-        """Store an answer. If this raises, it was not stored, unless the error says that that is unknown."""
+        """Store an answer. If this raises anything but `CommitOutcomeUnknownError`, it was not stored.
+
+        `from_parent` is for a parent that passes an answer down to its sub-agent.
+        """
         answer = answer if from_parent else replace(answer, key=functions.next_step_key())
         given = _Given(check_id(call_id, "The tool call id"), answer, from_parent)
         return await self._enter(check_session_id(session_id), given)
@@ -93,7 +96,7 @@ class Answers:
             log_for(session_id, "").warning("A wait has ended, but the session cannot go on: %s", refusal)
 
     async def withdraw_abandoned(self, session: Session) -> None:
-        """Close the calls of stopped sub-agents on this session's root. It goes on if no others wait."""
+        """Close the root session's pending calls that stopped sub-agents asked. If no others wait, the root resumes."""
 
         async def withdraw() -> None:
             with suppress(NotFoundError):  # The whole tree has been deleted.
@@ -137,7 +140,7 @@ class Answers:
             return Submitted(AnswerResult("unknown_tool_call"))
         waiting = {question.call_id: question for question in session.unanswered()}
         # A sub-agent's deadlines are kept by its root, which took this answer in time.
-        answers = {} if from_parent else await self._without_caller(session)
+        answers = {} if from_parent else await self._automatic_answers(session)
         result = AnswerResult("already_completed")
         if given is not None and given.call_id in waiting and given.call_id not in answers:
             answers[given.call_id] = await self._checked(session, waiting[given.call_id], given)
@@ -145,11 +148,11 @@ class Answers:
         if not answers:
             return Submitted(result)
         if answers.keys() >= waiting.keys():
-            return await self._go_on(session, answers, result)
+            return await self._commit_last_answers(session, answers, result)
         await self.committer.commit(session, answers_commit(answers))
         return Submitted(result)
 
-    async def _without_caller(self, session: Session) -> dict[str, Answer]:
+    async def _automatic_answers(self, session: Session) -> dict[str, Answer]:
         """The answers that signals, the clock and the stops of sub-agents have given."""
         now = datetime.now(UTC)
         with before_any_write():
@@ -182,7 +185,7 @@ class Answers:
         return checked_edit(tools, question, given.answer)
 
     async def _tools_of(self, session: Session) -> Sequence[Tool | Toolset]:
-        """Those of the agent that has the session, as far as this process can tell."""
+        """The tools of the session's active agent, as far as this process can tell."""
         if (agent := self.committer.agents.get(session.active_agent)) is None:
             return []
         if function := agent.definition._tools_function:
@@ -191,7 +194,9 @@ class Answers:
                 return checked_tools(agent.definition, chosen)
         return agent.tools
 
-    async def _go_on(self, seen: Session, answers: dict[str, Answer], result: AnswerResult) -> Submitted:
+    async def _commit_last_answers(
+        self, seen: Session, answers: dict[str, Answer], result: AnswerResult
+    ) -> Submitted:
         """Store the last answers, with the next run if it can be opened."""
         try:
             session = await self._read(seen.id, loading.FOR_A_RUN)

@@ -1,4 +1,4 @@
-"""Committing on a caller's behalf, and handing a run that is opened that way to a worker."""
+"""Making commits for callers outside any run, and handing the runs that they open to a worker."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from helix_dbos.store.sending import send_for_caller, send_in_transaction
 from helix_dbos.store.writes import encode_commit
 
 MAX_RIVALS = 100
-"""How often a verb plans again because another writer got in first."""
+"""How many times a verb reads the session and tries again, when other writers keep committing first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Started:
 
 @contextmanager
 def before_any_write() -> Iterator[None]:
-    """Tell the caller that a failed read has left the session as it was."""
+    """Wrap reads that come before a verb's write. If one fails, the error says that nothing was written."""
     try:
         yield
     except TransportError as error:
@@ -52,7 +52,10 @@ class Committer:
         await (send_in_transaction(transaction, write) if transaction else send_for_caller(self.db, write))
 
     async def prepared(self, name: str) -> LoadedAgent | None:
-        """An agent, if it is defined here. A worker refuses one whose model is unusable."""
+        """The agent with this name, or `None` if it is not defined here. Raises if its model is unusable.
+
+        A process that is not a worker does not check a model that is given by name, as it may lack the API key.
+        """
         agent = self.agents.get(name)
         if agent is not None and (self.worker or not _needs_keys(agent.definition.model)):
             await agent.prepare()
@@ -65,7 +68,7 @@ class Committer:
         plan: Callable[[OpenRun], Commit],
         transaction: Queryable | None = None,
     ) -> Started:
-        """Make a commit that opens a run: this process's own if there is room, otherwise any worker's."""
+        """Make a commit that opens a run. This process executes the run if it has room. Otherwise it is queued."""
         worker, agent, child = self.worker, self.agents.get(session.agent), session.parent is not None
         lease, head = Lease(session.id, new_id(), 1), session.head
         runner = (
@@ -80,7 +83,8 @@ class Committer:
             if runner is not None:
                 runner.abandon()
             raise
-        session.state_checked = session.shape is not None  # Its planner then had the agent's type.
+        # If the agent's state type was known, the planner has already checked the state against it.
+        session.state_checked = session.shape is not None
         if worker and runner:
             worker.start(runner, child=child, session=session)
         elif worker:

@@ -41,7 +41,7 @@ class Entries:
     secret: str = field(repr=False)
 
     def join(self, transaction: object) -> AppTransaction | None:
-        """Take hold of the app's transaction. Call this on the thread that owns it."""
+        """Wrap the app's transaction, so that our statements can run in it. Call this on the thread that owns it."""
         if transaction is None or isinstance(transaction, AppTransaction):
             return transaction
         return AppTransaction(self.db, transaction)
@@ -110,7 +110,10 @@ class Entries:
     async def _check_last_seen(
         self, entry: Entry, session: Session, transaction: AppTransaction | None
     ) -> None:
-        """The commit compares the session's version, so no write can come between this check and it."""
+        """Refuse an entry from a chat page that has not seen the end of the history.
+
+        The entry's commit compares the session's version, so no write can come between this check and that commit.
+        """
         if entry.last_seen is None or session.running:  # A session that is running refuses any entry.
             return
         history = session.history
@@ -123,7 +126,7 @@ class Entries:
             raise StaleStateError(CHANGED)
 
     async def _open_without_reading(self, entry: Entry, session_id: str) -> Started | None:
-        """Try the entry on a session that is new, or whose last turn ended here."""
+        """Skip the read if the session is new, or is still in memory from its last turn. `None` means: read it."""
         if entry.idempotency_key is not None or entry.rewinds or entry.last_seen is not None:
             return None
         guess = self.recent.take(session_id) if entry.session_id else new_session(entry, session_id)
@@ -136,7 +139,7 @@ class Entries:
         except HelixError:
             if not guess.key:
                 raise
-        return None  # Any other refusal counts only if a fresh read bears it out.
+        return None  # The copy in memory may be out of date, so the refusal needs a fresh read.
 
     async def _commit(self, entry: Entry, session: Session, transaction: AppTransaction | None) -> Started:
         if session.key and (refused := refusal(entry, session)):
@@ -168,7 +171,7 @@ class Entries:
     async def _mail_before(
         self, entry: Entry, session: Session, transaction: AppTransaction | None
     ) -> list[Mail]:
-        """What was sent before a new message goes in ahead of it, except the timers that this message withdraws."""
+        """The due mail that joins the history ahead of the entry's message. Timers that it withdraws are left out."""
         if not session.mail_due or entry.parts is None or entry.rewinds:
             return []
         with before_any_write():
@@ -177,7 +180,7 @@ class Entries:
 
 
 def check_not_in_workflow() -> None:
-    """Call this for a verb that was given the app's transaction."""
+    """Refuse `transaction=` in the body of a DBOS workflow. Every verb that takes it calls this."""
     if functions.in_host_workflow():
         raise InvalidInputError(
             "transaction= cannot be used in the body of a DBOS workflow, where a replay would return a run "

@@ -1,4 +1,4 @@
-"""Erasing a subject.
+"""Erasing all that is stored about a subject: a session, a user or a tenant.
 
 Whatever is found through a session is removed before the session is. So after a crash or an error, calling again
 finds all that is left.
@@ -27,7 +27,10 @@ from helix_dbos.store.subjects import Root, Tree
 
 _TREES_PER_PASS = 100
 _CAREFUL_PASSES = 3
-"""A tree that gains a run during so many passes is then deleted regardless, or its callers could keep it for ever."""
+"""For this many passes, a tree that gains a run is left for the next pass. Then it is deleted regardless.
+
+Otherwise callers that keep starting runs could keep it for ever.
+"""
 _STOP_SECONDS = 2
 _REMOTE_STOP_SECONDS = 10
 _PAUSE_SECONDS = 0.05
@@ -43,12 +46,12 @@ class Erasure:
     async def erase(self, subject: Subject, progress: Callable[[int], object] | None = None) -> int:
         """Returns how many root sessions this call deleted. `progress` gets that number as it grows."""
         erased, passes = 0, Counter[int]()
-        # With a tenant or a user beside it, a session's id is not known to be the subject's until it is found.
+        # If a user or a tenant is given too, the session may be someone else's. Its id is then used only once the
+        # session has been found to be theirs.
         alone = subject.user_id is None and subject.tenant_id is None
         named = [subject.session_id] if subject.session_id and alone else []
-        await subjects.delete_schedules(
-            self.db, subject, named
-        )  # First, or a tick would begin a new session.
+        # Schedules go first, or a tick could begin a new session.
+        await subjects.delete_schedules(self.db, subject, named)
         while roots := await subjects.roots(self.db, subject, limit=_TREES_PER_PASS):
             passes = Counter({root.key: passes[root.key] + 1 for root in roots})
             erased += await self._erase_trees(subject, roots, passes)
@@ -56,9 +59,8 @@ class Erasure:
                 progress(erased)
         await self._drop_child_stops(subject, named)
         if subject.session_id is None:
-            await subjects.clear_ledger(
-                self.db, subject
-            )  # A bill takes its ids from its session, which is gone.
+            # A new bill takes its ids from its session. The sessions are gone, so none can bring the ids back.
+            await subjects.clear_ledger(self.db, subject)
         if subject.user is not None:
             await self._erase_mentions(subject.tenant_id, subject.user)
         return erased
@@ -88,7 +90,11 @@ class Erasure:
         return erased
 
     async def _stopped(self, roots: Sequence[Root]) -> list[Tree]:
-        """Owners get a moment to store their stops for other services. One that is late is fenced by the delete."""
+        """Abort the trees' runs, wait a moment for them to end, and return the trees.
+
+        The wait lets each owner store the stops for its remote children. Once a tree is deleted, an owner that is
+        late can write nothing.
+        """
         for tree in await subjects.trees(self.db, roots):
             if not {*RUNNING, "paused"}.isdisjoint(tree.statuses.values()):
                 with suppress(NotFoundError):  # Another caller has erased it.
@@ -104,13 +110,16 @@ class Erasure:
         return await subjects.trees(self.db, roots)
 
     async def _drop_child_stops(self, subject: Subject, session_ids: Sequence[str]) -> None:
-        """A stop holds its session's context and ids, so it cannot be kept for a service that is down."""
+        """Wait a while for remote children's stops to be sent, and delete the rest: they hold the subject's data."""
         await _wait_while(partial(subjects.child_stops, self.db, subject, session_ids), _REMOTE_STOP_SECONDS)
         for child_id in await subjects.delete_child_stops(self.db, subject, session_ids):
             logger.warning("Child %s was not told to stop before its parent was erased.", child_id)
 
     async def _erase_mentions(self, tenant_id: str | None, user_id: str) -> None:
-        """Someone else's run is not ours to stop, and it could store again what it has in memory. So it is awaited."""
+        """Remove the user's messages and decisions from other people's sessions.
+
+        A run in such a session could store them again from memory. It is not ours to stop, so this waits for it.
+        """
         left = [
             found.key
             async for found in mentions.search(self.db, tenant_id, user_id)

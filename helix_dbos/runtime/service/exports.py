@@ -21,7 +21,10 @@ class Exports:
     db: Database
 
     async def documents(self, subject: Subject) -> AsyncGenerator[JsonObject, None]:
-        """What belongs to no session goes in the first document, or in one of its own if there is no session."""
+        """Yield one document for each session tree.
+
+        Data that belongs to no session goes in the first document. If there is no session, it gets one of its own.
+        """
         heading = {"format": EXPORT_FORMAT, "subject": subject.to_json()}
         rest, exported = await self._outside_sessions(subject), False
         async for tree in self._trees(subject):

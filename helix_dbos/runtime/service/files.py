@@ -22,13 +22,12 @@ class StoredFiles:
         try:
             return await files.read_file(self.db, session_id, check_id(name, "A file's name"))
         except NotFoundError:
-            await listing.session_info(
-                self.db, session_id, brief=True
-            )  # It may be the session that is missing.
+            # If the session itself is missing, this raises the error that says so.
+            await listing.session_info(self.db, session_id, brief=True)
             raise
 
     async def linked(self, session_id: str, digest: str) -> File:
-        """What a link to an attachment or a large result leads to."""
+        """The attachment or large result that a link names by its digest."""
         found = await files.find_content(self.db, session_id, digest) or await self._inline(
             session_id, digest
         )
@@ -37,7 +36,7 @@ class StoredFiles:
         return found
 
     async def _inline(self, session_id: str, digest: str) -> File | None:
-        """The first release kept an attachment's bytes in its message."""
+        """Search the history for an attachment. Release 0.1 kept an attachment's bytes in its message."""
         cursor, more = None, True
         while more:
             page = await listing.messages(

@@ -51,7 +51,7 @@ class OpenStep:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Activity:
-    """The figures of a period, which is cut into `slots` from `since`. None counts more than `most` rows."""
+    """The figures for a period, which begins at `since` and is cut into `slots`. Each counts at most `most` rows."""
 
     since: datetime
     slot: timedelta

@@ -1,4 +1,7 @@
-"""Tracing a lifted question between the sub-agent that asked it and the root on which it is answered."""
+"""Following a question between the sub-agent that asked it and the root session on which it is answered.
+
+When a sub-agent pauses, its parent shows the sub-agent's questions as its own. Those copies are called *lifted*.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress

@@ -34,7 +34,7 @@ class Lists:
     async def stored_messages(
         self, session_id: str, *, cursor: str | None = None, limit: int
     ) -> Page[Message]:
-        """Like `messages`, without what is stored apart from them."""
+        """Like `messages`, but without reading the bytes of files and large results."""
         return await listing.messages(
             self.db, check_session_id(session_id), Paging(cursor, limit), with_bytes=False
         )

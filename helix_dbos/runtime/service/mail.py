@@ -137,7 +137,10 @@ class Mailboxes:
         return {"run": (await self.entries.open_planned(planner, None)).run_id}
 
     async def deliver_due(self, *, again: float) -> bool:
-        """A worker's chore. What it takes is due again after `again` seconds, in case this process dies."""
+        """A worker's chore: deliver the due mail of some idle sessions. Returns whether there may be more.
+
+        The sessions that it takes are due again after `again` seconds, in case this process dies.
+        """
         agents = list(self.committer.agents)
         taken = await mailboxes.take_sessions(self.db, agents, again=again, limit=_SESSIONS_PER_TAKE)
         if deliveries := [self.background.spawn(logged("deliver mail", self.deliver(one))) for one in taken]:
@@ -164,7 +167,7 @@ class Mailboxes:
         message = Awaited(check_session_id(session_id), check_id(message_id, "The message id"), unless_held)
         try:
             async with asyncio.timeout(timeout or None):
-                run_id, held = await self.fates.wait(message, at_all=timeout != 0)
+                run_id, held = await self.fates.wait(message, block=timeout != 0)
         except TimeoutError:
             raise ResultTimeoutError(
                 f"The message is still in the mailbox of session '{session_id}' after {timeout} s. It waits on."

@@ -78,7 +78,8 @@ class Reads:
     async def _as_first_read(self, result: RunResult) -> RunResult:
         """Give a replayed workflow the run and the pending calls that it found the first time.
 
-        It has answered those since, as steps. If it found others now, its steps would no longer match their records.
+        The workflow has answered those calls since, and DBOS has recorded each answer as a step. If it found other
+        calls now, its steps would no longer match their records.
         """
 
         async def read() -> JsonObject:
@@ -106,7 +107,7 @@ class Reads:
         try:
             async with clock:
                 if agent is None or run_id is None:
-                    # Whoever holds a run's id knows that it exists, and waits out an outage with it.
+                    # A caller that has a run's id knows that the run exists, so it waits out a database outage.
                     read = partial(self.run, session_id, run_id)
                     record = await (through_outages(read) if run_id else read())
                     if record.result is not None:
@@ -136,7 +137,7 @@ class Reads:
     async def stored_snapshot(
         self, session_id: str, window: Extent = "all", since: str | None = None
     ) -> Snapshot:
-        """A snapshot with some of the history, as `load` has it, and without what is stored apart from that."""
+        """A snapshot without the bytes of files and large results. `window` and `since` are as for `load`."""
         if (loaded := await load(self.db, check_session_id(session_id), window, since=since)) is None:
             raise no_session(session_id)
         return _snapshot_of(loaded)
@@ -148,7 +149,7 @@ class Reads:
         return _snapshot_of(loaded), loaded.session.history.base
 
     async def turns_before(self, session_id: str, turns: int, before: int) -> tuple[Snapshot, int]:
-        """The same for the turns before such a position. The message that follows them is included."""
+        """Like `last_turns`, for the turns before the position `before`. The message at that position is included."""
         page = await loading.earlier_page(self.db, session_id, turns, before)
         if page.end != before + 1 or not opens_turn(page.last):
             raise StaleStateError(
@@ -165,7 +166,7 @@ class Reads:
         return await loading.revision(self.db, session_id)
 
     async def questions(self, session_id: str) -> dict[str, PendingCall | None]:
-        """Every call that a session has put to someone. One that no longer waits for its answer is `None`."""
+        """Every call that has ever been pending in a session, by id. One that is no longer pending maps to `None`."""
         session = (await load_existing(self.db, session_id, "none")).session
         return dict.fromkeys(session.asked) | {call.tool_call_id: call for call in session.pending()}
 

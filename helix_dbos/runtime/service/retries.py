@@ -19,11 +19,14 @@ class Retries:
     entries: Entries
 
     async def find(self, *, within: timedelta | None, **filters: Any) -> list[Failure]:
-        """All are listed before any is retried, so that one which fails again at once is not found again."""
+        """List all the failures before any is retried, so that a session which fails again is not listed twice."""
         return await failures.find(self.db, within, **checked_filters(filters))
 
     async def retry(self, failure: Failure) -> bool | HelixError:
-        """Returns whether it was this call that retried it, or the session's refusal. An outage is raised."""
+        """Return true if this call retried the failure, and false if the session has already moved on.
+
+        If the session refuses the retry, that error is returned. A database outage is raised.
+        """
         if not await failures.still_stands(self.db, failure):
             return False
         entry = Entry.of("retry", failure.session_id, idempotency_key=f"retry:{failure.run_id}")

@@ -26,7 +26,7 @@ class Schedules:
     limits: StoreLimits
 
     async def put(self, name: str, entry: Entry, *, cron: str, timezone: str) -> Schedule:
-        """Store a schedule whose every tick makes this entry. What no tick could do is refused now."""
+        """Store a schedule whose every tick makes this entry. An entry that could never succeed is refused now."""
         name = check_id(name, _NAME)
         times = await in_thread(Cron.of, cron, timezone)  # The first check reads every zone's file.
         self._check_sizes(name, entry)

@@ -79,7 +79,8 @@ class Sessions:
         session_id = check_session_id(session_id)
         key = (await find_run(self.db, session_id)).key
         await self.stops.request(session_id, Stop("abort", "the session is being deleted"))
-        with suppress(TimeoutError):  # Owners store the stops for other services. One that is late is fenced.
+        # Give owners a moment to store the stops for remote children. After the delete, a late one can write nothing.
+        with suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
                 while await family.tree_is_running(self.db, key):
                     await asyncio.sleep(0.05)
@@ -87,4 +88,5 @@ class Sessions:
         await family.delete_tree(self.db, key)
         self.recent.take(session_id)
         await self.workflows.wait_for_ends(_STOP_SECONDS, set(ids))
-        await logged("delete a session's workflows", self.workflows.delete(ids))  # Or they expire.
+        # If this fails, retention removes them later.
+        await logged("delete a session's workflows", self.workflows.delete(ids))

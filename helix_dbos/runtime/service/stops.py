@@ -1,4 +1,8 @@
-"""Interrupts and aborts. A stop is a flag on the tree; a run's owner acts on it, or anyone if it has none."""
+"""Interrupts and aborts.
+
+A stop is stored as a flag on a session and all beneath it. A run's owner sees the flag and ends the run. A paused
+or queued run has no owner, so any process may end it.
+"""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -32,9 +36,9 @@ class Stops:
     committer: Committer
     background: Background
     report_abort: Callable[[LoadedAgent, Session, HelixError], Awaitable[None]]
-    """Told of an aborted run that no process held, since such a run goes through no stages."""
+    """Called for an aborted run that had no owner. Such a run goes through no stages, so no hook would fire."""
     before_sub_agent_stops: list[Callable[[Session], Awaitable[None]]] = field(default_factory=list)
-    """Told of a paused sub-agent whose run is about to be ended."""
+    """Called just before a stop ends the run of a paused sub-agent."""
 
     async def request(self, session_id: str, stop: Stop, *, run_id: str | None = None) -> None:
         """Ask the session's current run, and all beneath it, to stop. Returns once the request is durable.
@@ -47,7 +51,8 @@ class Stops:
         run = await find_run(self.db, session_id, run_id)
         while (flagged := await ownership.request_stop(self.db, run.key, run.run_id, stop)) is None:
             had_mail, run = run.has_mail, await find_run(self.db, session_id)
-            # An answer goes on with the same turn, and the mail was to be held. Any other run is a later one.
+            # Another run has begun. Stop it too if an answer began it, as that is the same turn, or if mail was
+            # waiting, which this stop should have held. Any other run is a later one, and is left alone.
             if not (run.entry == "answer" or (had_mail and run_id is None)):
                 return
         if flagged and (worker := self.committer.worker):

@@ -1,4 +1,4 @@
-"""Reading one request's events from a model, and when a failed request is worth another try."""
+"""Reading one request's events from a model, and deciding when a failed request is worth another try."""
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,14 +15,14 @@ from helix_dbos.values.json import clean_text, dumps
 T = TypeVar("T")
 
 _LONGEST_STREAM_BYTES = 4_000_000
-"""The bound when `max_message_bytes` sets none. It is about a million tokens."""
+"""The limit on a reply if `max_message_bytes` is not set. It is about a million tokens."""
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
 _LONGEST_RETRY_AFTER_SECONDS = 300
 
 
 class Asking:
-    """One request. `billed` is what it has cost, if anything, whether or not it succeeds."""
+    """One request to a model. `billed` is the usage that the provider has reported, even if the request failed."""
 
     def __init__(self, model: Model, session_id: str, max_bytes: int | None = None) -> None:
         self.billed: Usage | None = None
@@ -65,11 +65,11 @@ class Asking:
         return reply
 
     def _measured(self, piece: str) -> str:
-        """Return a piece as it is stored, or raise if it takes the reply over its limit."""
+        """Clean a delta's text for storage and count its bytes. Raises if the reply is now over its limit."""
         text = clean_text(piece)
         self._bytes += len(dumps(text)) - len('""')
         if self._bytes > self._max_bytes:
-            self.billed = Usage(requests=1)  # The provider tells the tokens only at the end.
+            self.billed = Usage(requests=1)  # The provider reports the tokens only at the end.
             SizeCheck("The model's reply so far", "step", self._session_id).check(
                 self._bytes, self._max_bytes
             )
@@ -81,9 +81,9 @@ async def first_to_answer(
     ask: Callable[[Model], Awaitable[T]],
     before_next: Callable[[HelixError], None] = lambda failure: None,
 ) -> T:
-    """Ask each model in turn, for as long as they fail in a way that may pass.
+    """Ask each model in turn, moving on to the next after a retryable failure.
 
-    If all do, this raises the failure that allows the soonest retry.
+    If every model fails in that way, this raises the failure that allows the soonest retry.
     """
     failures: list[HelixError] = []
     for model in models:
@@ -113,5 +113,5 @@ def wait_after(failure: HelixError, retries: int) -> float | None:
 
 
 def backoff(retries: int) -> float:
-    seconds: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # A float cannot hold every power.
+    seconds: float = _FIRST_BACKOFF_SECONDS * 2 ** min(retries, 32)  # Capped, or the float would overflow.
     return min(seconds, _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)

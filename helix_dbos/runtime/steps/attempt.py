@@ -1,4 +1,4 @@
-"""One request to the model: streaming its reply to readers, and taking that back if it does not finish."""
+"""One request to the model: streaming its reply to readers, and rewinding the stream if it does not finish."""
 
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ class Attempt:
         self._scope = scope
         self._toolbox = toolbox
         self._model = model
-        self._held = bool(scope.stages.screen_reply)
+        self._held = bool(scope.stages.screen_reply)  # Nothing is streamed until the reply has been screened.
         self._step = scope.session.progress.step + 1
         self._streamed = False
         self._thought = False
@@ -34,7 +34,8 @@ class Attempt:
         scope = self._scope
         name, content = str(getattr(self._model, "name", "")), scope.settings.trace_content
         asking = Asking(scope.wrapped(self._model), scope.session.id, scope.settings.limits.max_message_bytes)
-        # A request guard may have moved or rebuilt the replies that were sent back, so no message is traced.
+        # Rejected replies must stay out of the trace. A request guard may have moved or rebuilt them, so they cannot
+        # be picked out, and all messages are left out.
         traced = replace(request, messages=[]) if scope.sent_back else request
         with tracing.chat(name, traced, scope.session.id, content=content) as span:
             try:
@@ -54,7 +55,7 @@ class Attempt:
         return message
 
     async def _screened(self, message: Message, billed: Usage | None) -> Message:
-        """The reply to keep. One that is dropped, even by a stop, was billed all the same."""
+        """Run the `screen_reply` stage. If that rejects the reply, or is stopped, the usage is still counted."""
         try:
             for stage in self._scope.stages.screen_reply:
                 given = self._toolbox.decoded(message)
@@ -93,7 +94,7 @@ class Attempt:
 
 
 async def _storable(scope: Scope, reply: ModelReply) -> Message:
-    """The reply as a message whose call ids are new to the whole history, and not only to its window."""
+    """Turn a reply into a message whose call ids are unique in the whole history, not only in the loaded part."""
     used = scope.session.used_call_ids()
     while True:
         message = reply_message(reply, used, scope.session.history.base)

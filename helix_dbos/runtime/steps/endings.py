@@ -56,7 +56,7 @@ async def fail_run(scope: Scope, failure: RunFailure) -> None:
 
 
 async def _keep_results(scope: Scope) -> None:
-    """A retry goes on from staging, and must not take a call that finished for one that was cut off."""
+    """Stage the results that are only in memory. Otherwise a retry would treat those calls as cut off."""
     try:
         await stage_held_results(scope)
     except LOST:
@@ -68,7 +68,11 @@ async def _keep_results(scope: Scope) -> None:
 async def commit_ending(
     commit: Callable[[Commit], Awaitable[None]], plan: Callable[[HelixError | None], Commit]
 ) -> Commit:
-    """Commit a run's end. If the open step's writes stand in its way, `plan` gets that refusal and drops them."""
+    """Commit the end of a run, and return the commit that landed.
+
+    The first try is `plan(None)`. The open step's state writes may get that refused, as when they are too large.
+    The second try is then `plan(refusal)`, which must leave those writes out.
+    """
     try:
         await commit(planned := plan(None))
     except (*LOST, TransportError, CommitOutcomeUnknownError):

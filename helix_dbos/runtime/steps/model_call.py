@@ -20,7 +20,10 @@ _A_FILE_MAY_CAUSE = ("provider_rejected", "provider_context_exceeded", "provider
 
 
 async def ask_model(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Message:
-    """Get the next reply. By the time it returns, the buffered stream shows that reply's text and no other."""
+    """Get the next reply, trying again after a failure. On return, the text of any failed try has been rewound.
+
+    `demand` is the hidden message that tells the model to give its output now, if that is being forced.
+    """
     request = await _request(scope, toolbox, demand)
     retries, mended = 0, False
     refused: list[str] = []
@@ -66,7 +69,7 @@ async def _mend(scope: Scope, failure: HelixError) -> bool:
 
 
 def _check_another_request(scope: Scope, failure: HelixError) -> None:
-    """Failed requests that were billed have used up some of the run's allowance."""
+    """Raise if another request would pass the run's usage limits. Failed requests count if they were billed."""
     if overrun := scope.overrun(Usage(requests=1)):
         raise HelixError(f"{overrun} Its last request failed: {failure}", code=overrun.code) from failure
 

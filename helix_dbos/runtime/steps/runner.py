@@ -1,4 +1,4 @@
-"""A run while this process holds it: taking it up, stepping it, and letting it go."""
+"""A run while this process holds it: claiming it, taking its steps, and ending or abandoning it."""
 
 import asyncio
 import contextvars
@@ -29,7 +29,9 @@ from helix_dbos.store.database import Database
 from helix_dbos.store.ownership import Lease
 
 MAX_FRUITLESS_CLAIMS = 10
+"""A run fails once it has been claimed more often than this without a commit in between."""
 _CLEAN_UP_SECONDS = 0.4
+"""How long cancelled user code gets to clean up before a stop cancels it again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +50,10 @@ class Replica:
 
 
 class Runner:
-    """One epoch of one run. It is `gone` once the run has ended or is someone else's to go on with.
+    """Executes one epoch of one run.
 
-    `on_gone` is then called, with the session if the run has ended.
+    `gone` becomes true when the run ends, or when this process gives it up. `on_gone` is then called. It gets the
+    session if the run has ended, and otherwise `None`.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Runner:
         self.agent = agent
         self.gone = False
         self.idle_since: float | None = None
-        """When it was last left waiting for DBOS."""
+        """When it began to wait for DBOS to ask for its next step. `None` during a step."""
         self.context = contextvars.Context()
         self._replica = replica
         self._on_gone = on_gone
@@ -75,7 +78,9 @@ class Runner:
         self._begun = False
         self._stop: Stop | None = None
         self._cancel_again_at = 0.0
-        self._doomed: HelixError | None = None
+        self._setup_error: HelixError | None = (
+            None  # Found while setting the run up. The next step fails with it.
+        )
         self._working: asyncio.Task[object] | None = None
 
     @property
@@ -89,7 +94,7 @@ class Runner:
         return self._owned and not self.gone and (journal is None or (journal.open and not journal.busy))
 
     def attach(self, session: Session) -> Scope:
-        """Take up a session whose run this process owns."""
+        """Prepare to execute a session's run, which this process already owns."""
         replica = self._replica
         journal = Journal(replica.db, replica.settings.limits, session, replica.flusher, replica.feed)
         scope = self._enter_scope(journal)
@@ -104,11 +109,14 @@ class Runner:
         return scope
 
     def _enter_scope(self, journal: Journal) -> Scope:
-        """Set the run up for the agent that has the session. It is committed already, so a problem has to fail it."""
+        """Build the scope for the session's active agent.
+
+        The run is already committed, so a problem is not raised here. It is kept, and the next step fails the run.
+        """
         replica, session = self._replica, journal.session
         if (agent := replica.agents.get(session.active_agent)) is None:
-            agent, self._doomed = self.agent, self._doomed or _no_such_agent(session)
-        # An agent with no state_type takes any state, but must not leave one that the session's own agent cannot.
+            agent, self._setup_error = self.agent, self._setup_error or _no_such_agent(session)
+        # After a handoff to an agent with no state_type, the state must still fit the type of the session's own agent.
         session.shape = (agent if agent.definition.state_type else self.agent).state
         session.state_checked &= agent is self.agent and self._scope is None
         self._begun = False
@@ -121,25 +129,27 @@ class Runner:
                 plug_in(scope)
         except Exception as error:
             self._log.exception("A feature could not be plugged in")
-            self._doomed = self._doomed or HelixError(f"The run could not be set up: {describe(error)}")
+            self._setup_error = self._setup_error or HelixError(
+                f"The run could not be set up: {describe(error)}"
+            )
         return scope
 
     def request_stop(self, stop: Stop) -> None:
-        """Called at each check until the run ends, since user code may swallow a cancellation."""
+        """Cancel the current step. The worker repeats this until the run ends, as user code may swallow it."""
         self._stop = stop
         if self._working is not None and time.monotonic() > self._cancel_again_at:
             self._cancel_again_at = time.monotonic() + _CLEAN_UP_SECONDS
             self._working.cancel()
 
     def abandon(self) -> None:
-        """Let go without writing anything more. Whoever takes the run over goes on from what is stored."""
+        """Give the run up without writing anything more. Whoever takes the run over goes on from what is stored."""
         if not self.gone:
             self._leave(None)
             if self._working is not None:
                 self._working.cancel()
 
     async def step(self) -> StepRecord:
-        """Take one step, or end the run, and say what came of it. Never raises."""
+        """Take one step or end the run, and return the record for DBOS. Never raises."""
         self.idle_since = None
         before = self._scope.session.checkpoint_id if self._scope else None
         try:
@@ -173,13 +183,13 @@ class Runner:
             raise RunSupersededError("Another process has the run.")
         self._owned = True
         read = partial(loading.load_or_salvage, db, lease.session_id, loading.FOR_A_RUN)
-        session, self._doomed = await through_outages(read)
+        session, self._setup_error = await through_outages(read)
         # A run that is claimed only to be stopped keeps what its last process had streamed.
         text = await through_outages(partial(loading.unfinished_text, db, session)) if session.stop else ""
         if self.gone or (session.run_id, session.epoch, session.owner) != (lease.run_id, lease.epoch, owner):
             raise RunSupersededError("Another process has the run.")
-        if claims > MAX_FRUITLESS_CLAIMS and self._doomed is None:
-            self._doomed = HelixError(
+        if claims > MAX_FRUITLESS_CLAIMS and self._setup_error is None:
+            self._setup_error = HelixError(
                 f"The run lost its process {MAX_FRUITLESS_CLAIMS} times without making progress, so it may be "
                 "what kills them. Find the cause in the logs, then retry."
             )
@@ -215,11 +225,11 @@ class Runner:
             self._enter_scope(scope.journal)
 
     async def _work(self, scope: Scope) -> None:
-        """The part of a step that a stop cuts short. The commit of a stop or a failure is never cut."""
+        """The part of a step that a stop cancels. Committing a stop or a failure happens outside it, uncancelled."""
         if self._stop is not None:
             raise asyncio.CancelledError
-        if self._doomed is not None:
-            raise self._doomed
+        if self._setup_error is not None:
+            raise self._setup_error
         task = self._working = asyncio.current_task()
         try:
             self._span.make_current()

@@ -1,4 +1,7 @@
-"""One step: a reply and its tools. It works from where the session stands, so running it twice is harmless."""
+"""One step: a model's reply and its tool calls.
+
+A step reads what is left to do from the session, so it is safe to run again after a crash.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,7 +32,7 @@ from helix_dbos.values.json import dumps
 
 
 async def begin_run(scope: Scope) -> None:
-    """What a process does once, as it takes a run up."""
+    """Prepare a run before its first step in this process, and again after a handoff."""
     session = scope.session
     if session.replying:
         scope.journal.push(stream.reply_rewound(session))
@@ -46,7 +49,7 @@ async def begin_run(scope: Scope) -> None:
 
 
 async def take_step(scope: Scope, executors: Sequence[ToolExecutor[Any]]) -> None:
-    """Advance the run by one reply and its tools, and end it if that is due."""
+    """Advance the run by one reply and its tool calls, and complete it if the turn is finished."""
     session = scope.session
     if not _conclusion(scope, session.history.messages):
         await _reply_and_tools(scope, executors)
@@ -71,7 +74,7 @@ async def _reply_and_tools(scope: Scope, executors: Sequence[ToolExecutor[Any]])
 
 
 async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> list[str]:
-    """Ask the model and commit its reply. Returns the calls whose start marks went with it."""
+    """Ask the model and commit its reply. Returns the ids of the calls whose start marks were in that commit."""
     session, stages = scope.session, scope.stages
     demand = demand_due(
         scope.agent.definition, scope.agent.completion, session.history.last, session.progress
@@ -101,17 +104,17 @@ async def _get_reply(scope: Scope, toolbox: Toolbox, dispatcher: Dispatcher) -> 
 
 
 async def _accepted_reply(scope: Scope, toolbox: Toolbox, demand: Message | None) -> Message:
-    """Ask until a reply is not sent back. The stage that sends one back bounds how often."""
+    """Ask the model until `screen_reply` accepts a reply. That stage limits how many it rejects."""
     while True:
         if overrun := scope.overrun(Usage(requests=1)):
             raise overrun
         with suppress(SentBack):
-            return _noted(scope, toolbox.decoded(await ask_model(scope, toolbox, demand)))
+            return _with_notes(scope, toolbox.decoded(await ask_model(scope, toolbox, demand)))
 
 
-def _noted(scope: Scope, reply: Message) -> Message:
+def _with_notes(scope: Scope, reply: Message) -> Message:
     for stage in scope.stages.note_reply:
-        reply.metadata.update(stage())  # The reply is this step's alone until it is stored.
+        reply.metadata.update(stage())  # Changing it in place is safe, as nothing else has it yet.
     return reply
 
 

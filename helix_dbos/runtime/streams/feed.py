@@ -24,7 +24,7 @@ _LIVELY_SECONDS = 1
 """A stream is read at every poll until it has been silent for this long."""
 _QUIET_POLL_SECONDS = 0.05
 _QUIET_PER_POLL = 100
-"""The other waiters take turns, so that any number of them cost what this many do."""
+"""How many of the other waiters one poll checks. They take turns, so a poll's cost has a bound."""
 _INBOX_BYTES = 256_000
 
 

@@ -45,7 +45,6 @@ class Flusher:
 
     Each run in a batch costs a row and a socket write, however few its tokens. So with very many runs the
     batches come less often, which keeps the event loop and the database from saturating.
-
     """
 
     def __init__(self, db: Database, owner: str, beside_first_release: Callable[[], bool]) -> None:

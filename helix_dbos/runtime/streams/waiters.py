@@ -19,7 +19,7 @@ _PER_POLL = 200
 
 
 class Waiters(Generic[Key, Value]):
-    """`find` is given some keys, and returns a value, by its index, for each one that need wait no longer."""
+    """Polls for all who wait. `find` gets a list of keys, and returns the values that are ready by their index."""
 
     def __init__(self, find: Callable[[Sequence[Key]], Awaitable[Mapping[int, Value]]]) -> None:
         self._find = find
@@ -27,11 +27,11 @@ class Waiters(Generic[Key, Value]):
         self._wake = asyncio.Event()
         self._closed = False
 
-    async def wait(self, key: Key, *, at_all: bool = True) -> Value:
-        """Unless it is to wait `at_all`, this looks once and raises `TimeoutError`."""
+    async def wait(self, key: Key, *, block: bool = True) -> Value:
+        """Wait for a key's value. Without `block`, look once and raise `TimeoutError` if there is none yet."""
         if found := await through_outages(partial(self._find, [key])):
             return found[0]
-        if not at_all:
+        if not block:
             raise TimeoutError
         future: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
         self._waiting[future] = key
