@@ -23,6 +23,7 @@ from helix_dbos.models.schemas import has_free_keys
 from helix_dbos.values.json import JsonObject
 
 _TURNS_TO_REACH_THE_SOCKET = 50
+"""How many turns of the event loop `_hang_up` lets a read run, so that it is on the socket when it is cancelled."""
 
 
 class ProviderModel:
@@ -107,7 +108,10 @@ def _gives_reasons(model: Model) -> bool:
 
 
 async def _hang_up(events: StreamedResponse) -> None:
-    """Cancel a read in progress. Merely closed, Google's SDK keeps its connection until it is collected."""
+    """Drop the connection, by starting a read and cancelling it.
+
+    If its stream is only closed, Google's SDK keeps the connection until it is garbage-collected.
+    """
 
     async def read() -> None:
         async for _ in events:

@@ -14,9 +14,9 @@ _first_loops: WeakKeyDictionary[Provider[Any], asyncio.AbstractEventLoop] = Weak
 class Clients:
     """The clients of one adapter's providers.
 
-    A provider closes the client that it made as its context ends, and makes a new one as the next begins.
-    So a caller's provider is entered only once its client is of no more use: when the event loop that
-    its connections belong to has stopped.
+    A provider is a context manager. Leaving it closes the client that it made, and entering it again makes a new one.
+    The caller may still be using that client. So a provider is entered only if its client has become unusable,
+    because the event loop that its connections belong to has stopped.
     """
 
     def __init__(self, providers: Sequence[Provider[Any]], *, owned: bool) -> None:

@@ -1,4 +1,4 @@
-"""Which `ProviderError` a failure of pydantic-ai or of an SDK is."""
+"""Turning a failure of pydantic-ai or of an SDK into a `ProviderError`."""
 
 import os
 import re

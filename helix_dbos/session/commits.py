@@ -24,15 +24,15 @@ class Commit:
     """One atomic change to a session, pinned to the version that the session in memory has."""
 
     kind: str
-    """What its checkpoint is called."""
+    """The kind of its checkpoint, such as `reply` or `step`."""
     operation: SizeOperation
-    """What a size refusal calls it."""
+    """The `operation` of the `StateSizeExceededError`, if the commit is too large."""
     effects: Sequence[Effect]
     chunks: Sequence[NewChunk] = ()
     counters: Mapping[str, Any] = field(default_factory=dict)
     """New values for fields of `Progress`."""
     despite_stop: bool = False
-    """A stop that has been asked for refuses every commit but these, which end the run."""
+    """Once a stop is requested, the database refuses every commit without this. A stop's or a failure's has it."""
 
     def find(self, kind: type[SomeEffect]) -> SomeEffect | None:
         for effect in self.effects:

@@ -105,7 +105,10 @@ class Entry:
         )
 
     def new_session_id(self) -> str:
-        """An id for an entry that gives none. A key names the session too, or a repeat would start a second."""
+        """The session id for an entry that gives none.
+
+        With an idempotency key, the id is derived from the key, so that a repeat finds the same session.
+        """
         if self.idempotency_key is None:
             return str(uuid.uuid4())
         if self.tenant_id is not None:

@@ -1,7 +1,7 @@
-"""The formats in which sessions are stored, and what two releases on one database owe each other.
+"""The formats in which sessions are stored, so that two releases can share one database.
 
 A session is kept in the lowest format that can hold it. Format 1 is what the first release can go on with.
-Format 2 marks a session that uses something which that release would get wrong, and the database keeps it away.
+Format 2 marks a session that uses something which that release would get wrong. The database hides it from that one.
 
 The code works with keyed objects. The first release reads three of them as arrays of a fixed length, so their
 first keys are still stored as arrays. Further keys of `progress` and `usage` go in an object beside the array.
@@ -58,7 +58,11 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def split_usage(usage: JsonObject) -> tuple[list[int], JsonObject]:
-    """The `usage` and `more_usage` columns. The database adds them up, so a cost says which tokens it is for."""
+    """The `usage` and `more_usage` columns.
+
+    The database adds these up across runs. So a cost is stored with the number of tokens that it covers, which shows
+    whether a total includes a run whose cost is unknown.
+    """
     more = {key: count for key, count in usage.items() if key not in _USAGE_KEYS}
     if "cost" in more:
         more[_PRICED_TOKENS] = usage["inputTokens"] + usage["outputTokens"]

@@ -40,7 +40,7 @@ def child_id(session_id: str, reply: Message, call_id: str) -> str:
 
 
 def lane_of(tenant_id: str | None, user_id: str | None) -> str | None:
-    """Who takes turns with others for slots and connections: a tenant, or else a user. See `agent_lane_v1`."""
+    """A session's lane: its tenant, or else its user. Lanes take turns for slots. This must match `agent_lane_v1`."""
     return user_id if tenant_id is None else f"\t{tenant_id}"
 
 

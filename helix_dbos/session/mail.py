@@ -41,7 +41,7 @@ class Mail:
         context: object = None,
         metadata: object = None,
     ) -> "Mail":
-        """Raises `InvalidInputError` for anything that could not be stored or kept to."""
+        """Raises `InvalidInputError` for anything that could not be stored or carried out."""
         if mode not in ("steer", "queue"):
             raise InvalidInputError("mode must be 'steer' or 'queue'.")
         if not isinstance(unless_message, bool):

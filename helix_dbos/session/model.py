@@ -94,7 +94,10 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """The signal whose payload is to be a call's result. A call that was approved has used up its own id."""
+    """The signal whose payload is to be a call's result.
+
+    `question_id` is the call's id, unless an approval's question has already used that id.
+    """
 
     key: str
     timeout: float | None
@@ -127,7 +130,10 @@ class StagedCall:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """A call put to a person, a client or the app. One lifted from a child has `via`: (our call's id, the child's)."""
+    """A call that waits for an approval, a client's result or a signal.
+
+    If a sub-agent asked it, `via` has two ids: that of our call to the sub-agent, and that of the sub-agent's call.
+    """
 
     call_id: str
     kind: PendingKind
@@ -210,7 +216,7 @@ class Session:
     companion: str | None = None
     """The name under which its parent knows it, if it is a companion."""
     delegated: bool = False
-    """Whether it is a sub-agent's, and so is driven by its parent alone."""
+    """Whether this is a sub-agent's session. Only its parent can start, answer or retry it."""
     status: Status = "completed"
     version: int = 0
     checkpoint_id: str | None = None
@@ -230,7 +236,7 @@ class Session:
     state_checked: bool = False
     """Whether this process has brought the state up to its agent's `state_type`."""
     shape: Shape | None = None
-    """That type, where the agent is known. Folded writes are checked against it."""
+    """The agent's state type, if the agent is defined here. Folded writes are checked against it."""
     spares: Spares = field(default_factory=Spares)
     inherited_writes: bool = False
     """Whether it was loaded with staged writes, which an earlier deploy may have made."""
@@ -238,7 +244,7 @@ class Session:
     questions: dict[str, Question] = field(default_factory=dict)
     """The open step's questions, answered or not."""
     asked: set[str] = field(default_factory=set)
-    """The id of every call that was ever put to someone. No rewind frees one, since its answer may still come."""
+    """The id of every question ever asked. Even after a rewind none is reused, since its answer may still come."""
     compacted: Compacted | None = NOT_COMPACTED
     """`None` if the session has been compacted, and that has yet to be read."""
     mail_due: bool = False
@@ -291,7 +297,7 @@ class Session:
         return replace(call, arguments=call.arguments | question.edit) if question and question.edit else call
 
     def used_call_ids(self) -> Set[str]:
-        """The ids that a new call cannot have, as far as the window tells. A child's question ties up its call's."""
+        """The ids that a new call cannot have: those of the window's calls, and of any call that led to a question."""
         if not self.asked:
             return self.history.call_ids
         return self.history.call_ids | {call_id.partition(".")[0] for call_id in self.asked}

@@ -42,7 +42,7 @@ class Outcome:
         return self.message.tool_result.failed
 
     def noting(self, question: Question | None) -> "Outcome":
-        """Record on the message that the call was put to someone, and what was decided."""
+        """Record in the message's metadata that a client gave the result, or what the approver decided."""
         if question is None or question.kind == "signal":
             return self
         if question.answer and question.edit:
@@ -56,7 +56,7 @@ class Outcome:
 
 
 def _with_edit(message: Message, question: Question, answer: Answer) -> Message:
-    """The model's call stays as it wrote it, so the result has to tell it what was approved instead."""
+    """Add a note with the edited arguments to a result. The history keeps the call as the model wrote it."""
     if APPROVAL in message.metadata:
         return message
     approved = question.arguments | question.edit

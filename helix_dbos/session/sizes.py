@@ -56,7 +56,7 @@ class SizeCheck:
 
 
 def check_payload(size: int, limit: int) -> None:
-    """A signal's payload belongs to no session yet."""
+    """Refuse a signal's payload that is too large. A signal has no session, so the error names none."""
     if size > limit:
         raise StateSizeExceededError(
             f"The payload is {excess(size, limit)} of max_result_bytes, so the signal was not stored.",

@@ -1,4 +1,7 @@
-"""A history as turns. Each is a message that no model wrote and at most one reply, however many runs that took."""
+"""A history as a chat page shows it: turns, each with one opening message and at most one reply.
+
+A *reply* here is all that the agent did in the turn, however many steps and runs that took.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence

@@ -46,15 +46,18 @@ class AppTransaction:
         except Exception as error:  # The driver is the app's choice, so its error classes are unknown.
             if _is(error, "sqlalchemy.exc", "PendingRollbackError"):
                 raise InvalidInputError(_FAILED) from None
-            if not _is_the_drivers(error):
+            if not _is_driver_error(error):
                 raise InvalidInputError(
                     f"The given transaction could not be used: it raised {type(error).__name__}."
                 ) from error
             failure = DriverFailure.of(error)
-            raise _unfit(failure.sqlstate) or failure from error
+            raise _unusable_error(failure.sqlstate) or failure from error
 
     def check_not_of_tool_in(self, session_id: str) -> None:
-        """A tool that locked its own session would wait for its sibling calls, and they for it."""
+        """Refuse a tool's `ctx.db` for a write to that tool's own session.
+
+        The write would lock the session. The tool and the other calls of its step would then wait for each other.
+        """
         info = getattr(self._connection, "info", None)
         if isinstance(info, dict) and info.get(TOOL_SESSION) == session_id:
             raise InvalidInputError(
@@ -89,8 +92,8 @@ class AppTransaction:
             raise failure.as_error("join the transaction") from failure.cause
 
 
-def _is_the_drivers(error: Exception) -> bool:
-    """Whether the database or the way to it failed, and not the app's own code around the connection."""
+def _is_driver_error(error: Exception) -> bool:
+    """Whether the error is from the database, its driver or the network, and not from the app's own code."""
     return (
         isinstance(error, OSError)
         or type(error).__module__.partition(".")[0] in ("psycopg", "psycopg2", "asyncpg")
@@ -98,7 +101,7 @@ def _is_the_drivers(error: Exception) -> bool:
     )
 
 
-def _unfit(sqlstate: str | None) -> HelixError | None:
+def _unusable_error(sqlstate: str | None) -> HelixError | None:
     """The error for a transaction in which sending the entry again could never succeed."""
     match sqlstate:
         case "25006":
@@ -164,14 +167,14 @@ def _runner(transaction: Any) -> _Run:
 
 
 def _is(value: object, module: str, *names: str) -> bool:
-    """An instance can exist only if its module is imported, so nothing needs importing here."""
+    """`isinstance` for classes of an optional library. If its module is not imported, no instance can exist."""
     return module in sys.modules and isinstance(
         value, tuple(getattr(sys.modules[module], name) for name in names)
     )
 
 
 def _on_thread(run: Callable[[str, Parameters], list[Row]]) -> _Run:
-    """The thread is this transaction's own: a shared pool could fill with callers that wait for its locks."""
+    """Run a sync driver on a thread of its own. A shared pool could fill with callers that wait for our locks."""
     thread = ThreadPoolExecutor(1, "helix-dbos-transaction")
     context = contextvars.copy_context()  # A Flask session finds its engine there.
     return lambda statement, values: asyncio.wrap_future(thread.submit(context.run, run, statement, values))

@@ -39,8 +39,12 @@ _SLOWEST_BYTES_PER_SECOND = 1_000_000
 class DriverFailure(Exception):
     """A failed statement. It never leaves the store.
 
-    `unsent`: no connection could be had. `lost`: the statement may have run. In the other kinds the
-    server answered that it did not: for now (`outage`, `contended`) or for good (`size`, `rejected`).
+    Its `kind` says what is known:
+
+    - `unsent`: there was no connection, so the statement did not run.
+    - `lost`: the connection broke, so the statement may have run.
+    - `outage`, `contended`: the server refused it, and trying again may work.
+    - `size`, `rejected`: the server refused it, and would again. `size` is SQLSTATE 54000.
     """
 
     def __init__(self, kind: FailureKind, cause: BaseException, refusal: Refusal | None = None) -> None:
@@ -97,7 +101,7 @@ def sqlstate_of(error: BaseException) -> str | None:
 
 
 def connection_options(conninfo: str) -> dict[str, Any]:
-    """Options under which a silent network is a failure, and a transaction pooler works. The URL's own win."""
+    """Options that suit a transaction pooler, and make a silent network fail. The URL may set its own timeouts."""
     given = conninfo_to_dict(conninfo)
     defaults = {name: value for name, value in _NETWORK_DEFAULTS.items() if name not in given}
     return defaults | {"prepare_threshold": None, "client_encoding": "UTF8"}
@@ -120,7 +124,7 @@ def break_connection(connection: psycopg.BaseConnection[Any]) -> None:
 
 
 def was_closed_while_idle(connection: psycopg.BaseConnection[Any]) -> bool:
-    """The server says nothing on an idle connection but goodbye, so this needs no round trip."""
+    """A server sends data on an idle connection only when it closes it, so this check needs no round trip."""
     if not hasattr(select, "poll"):
         return False
     poller = select.poll()
@@ -148,7 +152,7 @@ async def query(db: Queryable, action: str, statement: str, /, **parameters: obj
 
 
 def _connection_class(login: Login) -> type[psycopg.AsyncConnection[Row]]:
-    """The pool's only way to let someone else open its connections."""
+    """A connection class that connects through `login`. The pool has no other way to customise connecting."""
 
     class Connection(psycopg.AsyncConnection[Row]):
         @classmethod
@@ -168,7 +172,7 @@ class Database:
         self.schema = schema
         self.timeout = timeout
         self._qualified: dict[str, str] = {}
-        # The pool takes turns among its connections. The one used last has a backend whose caches are warm.
+        # The pool rotates its connections. We keep back the one used last, because its backend's caches are warm.
         self._warm: psycopg.AsyncConnection[Row] | None = None
         self._asking = 0
         self._pool: AsyncConnectionPool[psycopg.AsyncConnection[Row]] = AsyncConnectionPool(
@@ -213,7 +217,7 @@ class Database:
             if failure.kind in ("lost", "outage"):
                 await connection.close()
                 await self._release_warm()
-                await self._pool.drain()  # Its siblings probably share its fate, or its demoted server.
+                await self._pool.drain()  # The others are probably broken too, or on the same demoted server.
             raise failure from error
         finally:
             await self._give_back(connection)

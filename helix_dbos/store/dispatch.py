@@ -34,7 +34,7 @@ class Survey(NamedTuple):
     deaths: bool
     """Whether some replica's heartbeat had lapsed, or some run's owner is no replica at all."""
     owning: bool
-    """Whether the one who asks owns any run."""
+    """Whether the replica that asks owns any run."""
     enqueued: list[str]
     """The agents with runs that are dispatched and not yet claimed."""
 
@@ -47,7 +47,11 @@ class Backlog(NamedTuple):
 
 
 async def look(db: Database) -> set[str]:
-    """Which kinds of work there are: runs `waiting` for their turn, sessions otherwise `due`, and each chore's."""
+    """The names of the kinds of work that exist now.
+
+    `waiting` is root runs that need a slot or a queue, and `due` is sessions that need anything else. Any other name
+    is a chore's.
+    """
     [row] = await query(db, "look for work", SQL["look"])
     return {name for name, found in row._asdict().items() if found}
 
@@ -69,10 +73,10 @@ class Turns:
         self._fixed = {"agents": " ".join(agents), "again": float(again), "format": SESSION_FORMAT}
         self._last = {"after_agent": "", "after_lane": ""}
         self._served: dict[str, str] = {}
-        """The user who last had a turn, in the lanes of the latest tenants."""
+        """For each tenant that was served lately, by lane: which of its users had the last turn."""
 
     async def take(self, room: int, *, held: Mapping[str, int], share: int) -> list[Due]:
-        """Take up to `room`, but none that would bring a lane's count in `held` above `share`."""
+        """Take up to `room` runs. `held` is how many runs each lane already has, and none may go above `share`."""
         if not (room and self._fixed["agents"]):
             return []
         named = {
@@ -97,7 +101,10 @@ class Turns:
 
 
 async def take_due(db: Database, agents: Sequence[str], *, again: float, limit: int) -> list[Due]:
-    """Take whatever else is due, and put each off by at least `again` seconds in case this worker dies."""
+    """Take the due sessions that `Turns` does not: children, stops, deadlines, and runs that nobody has claimed.
+
+    Each falls due again after at least `again` seconds, in case this worker dies.
+    """
     named = {"agents": " ".join(agents), "again": float(again), "limit": limit, "format": SESSION_FORMAT}
     found = await query(db, "find due runs", SQL["take_due"], **named)
     return [

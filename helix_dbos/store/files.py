@@ -1,4 +1,4 @@
-"""Reading a session's stored bytes. Every query names the session, so no digest reaches another's."""
+"""Reading a session's stored bytes. Every query names the session, so a digest cannot reach another's files."""
 
 from collections.abc import Sequence
 from operator import attrgetter

@@ -102,7 +102,7 @@ class Asked:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Background:
-    """Whose a session is, and what was last said in it."""
+    """Who owns a session, and its latest messages."""
 
     session_id: str
     agent: str
@@ -114,7 +114,7 @@ class Background:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunCount:
-    """Runs that began in one slot of time and stand alike. `rows_read` also counts those that were filtered out."""
+    """The runs of one time slot, status and error code. `rows_read` also counts those that were filtered out."""
 
     slot: int
     status: str

@@ -37,7 +37,11 @@ class Verdict(NamedTuple):
 
 
 async def bill(db: Database, session_key: int, bills: Sequence[Bill], *, lost: Lease | None = None) -> None:
-    """Store bills, each at most once. The owner of the epoch that was `lost` is known to have made no other request."""
+    """Store bills, each at most once.
+
+    `lost` is an epoch whose owner lost the run, and is known to have made no other request. The row for the request
+    that a sweep assumed it was making is removed.
+    """
     named = {"run": lost and lost.run_id, "lost_epoch": lost and lost.epoch}
     encoded = dumps([one.to_json() for one in bills]).decode()
     await query(db, "write to the ledger", SQL["bill"], key=session_key, bills=encoded, **named)
@@ -45,9 +49,8 @@ async def bill(db: Database, session_key: int, bills: Sequence[Bill], *, lost: L
 
 async def reserve(db: Database, budgets: Sequence[Budget], wanted: Sequence[Reservation]) -> list[Verdict]:
     """Ask for room in all of these budgets, for each request in turn. It is safe to repeat."""
-    ordered = sorted(
-        budgets, key=lambda budget: (budget.name, budget.period)
-    )  # Their rows are locked in this order.
+    # The budgets' rows are locked in this order.
+    ordered = sorted(budgets, key=lambda budget: (budget.name, budget.period))
     named = [
         {"digest": digest([one.name, one.period]), "period": one.period, "usd": plain(one.usd)}
         for one in ordered

@@ -133,7 +133,7 @@ async def messages(
 ) -> Page[Message]:
     """A session's history as it is stored, oldest first.
 
-    The page also ends at a size. With `with_bytes`, that counts what is stored apart from the messages.
+    The page also ends at a size. With `with_bytes`, that includes the messages' files and large results.
     """
     named = {"id": session_id, "cursor": paging.cursor, "limit": paging.limit + 1, "bytes": MAX_PAGE_BYTES}
     if not (found := await query(db, "read the list", SQL["messages"], **named)):

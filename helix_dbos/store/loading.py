@@ -35,7 +35,10 @@ from helix_dbos.values.json import Json, JsonObject, loads
 SQL = load_queries("loading")
 
 Extent: TypeAlias = Literal["all", "tail", "page", "turn", "none"]
-"""How much of a history to load: all, what no summary stands for, its last few turns, its current turn, or none."""
+"""How much of a history to load.
+
+`tail` is the messages that no summary stands for, `page` is the last few turns, and `turn` is the current turn.
+"""
 
 FOR_A_RUN: Extent = "tail"
 
@@ -117,7 +120,10 @@ async def load_existing(db: Queryable, session_id: str, window: Extent, *, metad
 async def load_or_salvage(
     db: Queryable, session_id: str, window: Extent
 ) -> tuple[Session, HelixError | None]:
-    """A session or, with the reason why it cannot be read, as much of it as ending its run takes."""
+    """Load a session, and return it with `None`.
+
+    If it is damaged, return just enough of it to end its run, with the error that says what is damaged.
+    """
     try:
         return await _with_whole_usage(db, await load_existing(db, session_id, window)), None
     except NewerSessionError:
@@ -138,7 +144,10 @@ async def load_or_salvage(
 
 
 async def _with_whole_usage(db: Queryable, loaded: Loaded) -> Session:
-    """Chunks that were stored after the last commit, such as a child's, moved only the four counts of the usage."""
+    """Restore the run's full usage, including its cost, from the chunks that were stored after the last commit.
+
+    Storing a chunk, such as a child's, updates only the four basic counts in the `progress` column.
+    """
     session, counted = loaded.session, loaded.session.progress.usage
     if session.head > loaded.committed_head and counted.requests and counted.cost is None:
         named = {"key": session.key, "committed_head": loaded.committed_head, "head": session.head}
@@ -229,7 +238,7 @@ async def revision(db: Queryable, session_id: str) -> Revision:
 
 
 async def unfinished_text(db: Queryable, session: Session) -> str:
-    """What readers have been sent of a reply that its process did not live to finish."""
+    """The text that has been streamed of a reply which was never stored, as when its process died."""
     if (after := session.progress.unfinished.get(session.id)) is None:
         return ""
     found = await query(db, "read the reply so far", SQL["chunks_after"], key=session.key, after=after)
@@ -268,7 +277,7 @@ async def find_facts(db: Queryable, session: Session, kind: FactKind, names: Col
 
 
 async def may_have_turn(db: Queryable, session_id: str, message_ids: Collection[str]) -> bool:
-    """Whether a user's message in the history has one of these ids. If the index is behind, any may."""
+    """Whether a user's message in the history has one of these ids. True if the index is out of date."""
     found = await query(db, "read the index", SQL["may_have_turn"], id=session_id, names=list(message_ids))
     return any(row.found for row in found)
 

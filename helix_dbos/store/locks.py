@@ -1,4 +1,7 @@
-"""Waiting for a locked row without holding a connection, which other sessions need."""
+"""Waiting for a locked row without holding a connection, which other sessions need.
+
+A statement's `patience` is the `lock_timeout` that it sets. It is short, and the rest of the wait is in this process.
+"""
 
 import asyncio
 import time
@@ -36,7 +39,7 @@ async def waiting_for_locks(attempt: Callable[[str], Awaitable[T]], *, blocked: 
 
 
 async def repeat_until_known(db: Database, action: str, statement: str, parameters: Parameters) -> list[Row]:
-    """Make a write that takes a `patience` and is safe to repeat, also when its reply is lost."""
+    """Run a write that is safe to repeat, with up to three tries. The statement must take a `patience` parameter."""
     lost = False
     for _ in range(3):
         try:

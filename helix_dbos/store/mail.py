@@ -39,7 +39,7 @@ class Awaited(NamedTuple):
 
 
 class Fate(NamedTuple):
-    """The run that read a message. With none, a stop has `held` the message, or else it is gone."""
+    """What became of a message. If no run read it, either a stop has `held` it, or it is gone."""
 
     run_id: str | None
     held: bool
@@ -59,7 +59,7 @@ async def find_addressee(db: Queryable, session_id: str, mail: Mail) -> Addresse
 
 
 def encode_post(session: Session, mail: Mail, limits: StoreLimits) -> Write:
-    """A write that is pinned to no version, so that it disturbs no run and no run refuses it."""
+    """Encode the write that posts mail. It neither checks nor changes the session's version, so no run is affected."""
     if mail.metadata and session.metadata is not None:
         merged = SizeCheck("The metadata", "state", session.id)
         merged.jsonb(session.metadata | mail.metadata, limits.max_state_bytes)
@@ -78,7 +78,10 @@ def encode_post(session: Session, mail: Mail, limits: StoreLimits) -> Write:
 
 
 async def due_mail(db: Queryable, key: int, *, steering: bool = False, released: bool = False) -> list[Mail]:
-    """What can join a session's history now, in order. A run that is `steering` gets none that waits for its end."""
+    """The mail that can join a session's history now, in order.
+
+    `steering` leaves out the mail that waits for the turn's end. `released` includes the mail that a stop has held.
+    """
     named = {"session": key, "steering": steering, "released": released, "bytes": _BYTES_PER_COMMIT}
     found = await query(db, "read the mailbox", SQL["due"], **named)
     with decoding("The mailbox"):
@@ -97,7 +100,10 @@ def _mail(row: Row) -> Mail:
 
 
 async def withdraw(db: Database, session_id: str, message_id: str | None, key: str | None) -> bool:
-    """Whether such a message was waiting. The row remembers the attempt, so a lost reply is asked for again."""
+    """Withdraw a message, and return whether it was waiting.
+
+    The message's row records this attempt, so repeating it after a lost reply gives the same answer.
+    """
     named = {"id": session_id, "message_id": message_id, "name": key, "attempt": new_id()}
     [row] = await repeat_until_known(db, "withdraw the message", SQL["withdraw"], named)
     if row.withdrawn is None:
@@ -116,7 +122,7 @@ async def was_posted(db: Database, session_id: str, message_id: str) -> bool:
 
 
 async def fates(db: Database, awaited: Sequence[Awaited]) -> dict[int, Fate]:
-    """What became of those of these messages that need be waited for no longer, by index."""
+    """The fate of each of these messages, by index. Those that are still to be waited for are left out."""
     named = dict(
         zip(("sessions", "messages", "unless_held"), map(list, zip(*awaited, strict=True)), strict=True)
     )

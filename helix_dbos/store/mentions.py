@@ -30,7 +30,7 @@ class Mentions:
     new_rows: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def add(self, row: Row) -> None:
-        """Take a row that has the user's id somewhere, which may be by chance."""
+        """Examine a row whose text contains the user's id. The match may be a coincidence, which changes nothing."""
         lines = row.stored.split("\n") if row.kind == "chunks" else [row.stored]
         before = list(map(loads, lines))
         if (after := [self._without_user(row, body) for body in before]) != before:

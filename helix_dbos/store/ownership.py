@@ -26,7 +26,7 @@ class Lease:
 @dataclass(frozen=True, slots=True)
 class StoreIdentity:
     name: str
-    """What tells this store from any other, also from one with the same names on another server."""
+    """Unique to this store. It differs even from that of a store with the same database and schema names elsewhere."""
     secret: str = field(repr=False)
 
 
@@ -59,9 +59,9 @@ async def claim(db: Database, lease: Lease, owner: str) -> int | None:
 
 
 async def release(db: Database, lease: Lease, owner: str | None, *, blameless: bool = False) -> None:
-    """Give a run up for any worker to dispatch, unless it has moved on. It keeps its place among those that wait.
+    """Give a run up for any worker to dispatch, unless its epoch or owner has changed. It keeps its place in line.
 
-    A `blameless` claim is not counted.
+    With `blameless`, the claim does not count towards the limit on claims without progress.
     """
     await query(db, "release a run", SQL["release"], **_named(lease), owner=owner, forgiven=int(blameless))
 

@@ -17,14 +17,14 @@ class PoolSizes:
     tools: int
     dbos: int
     flusher: int
-    """With none of its own, it shares the store's."""
+    """If this is 0, the flusher shares the store's pool."""
     idle_seconds: float
     set_by: str = "pool_size"
-    """What to raise for larger ones."""
+    """The setting that limits these sizes. Messages tell the user to raise it."""
 
     @property
     def for_results(self) -> "PoolSizes":
-        """The sizes under which `on_result` gets a pool like the tools'."""
+        """The sizes for `on_result`'s own `ToolPool`, which is half as large as the tools'."""
         return replace(self, tools=max(self.tools // 2, 1))
 
     @staticmethod

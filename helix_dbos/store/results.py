@@ -34,7 +34,11 @@ class Owed:
 
 
 async def register(db: Database, takers: Sequence[str], others: Sequence[str]) -> dict[str, int]:
-    """Say which agents have an `on_result`. Returns how many results were dropped for each that has lost its own."""
+    """Record that the agents in `takers` have an `on_result`. Those in `others` have none in this process.
+
+    If one of the `others` has had none in any process for a day, its owed results are dropped. Returns how many,
+    by agent.
+    """
     found = await query(db, "register on_result", SQL["register"], takers=list(takers), others=list(others))
     return {row.agent: row.results for row in found}
 
@@ -42,7 +46,7 @@ async def register(db: Database, takers: Sequence[str], others: Sequence[str]) -
 async def take(
     db: Database, agents: Sequence[str], *, lease: float, limit: int
 ) -> tuple[list[Attempt], bool]:
-    """Some results that are due and first in their sessions, and whether more may be."""
+    """Lease some due results, each the oldest of its session. Also returns whether more may be due."""
     named = {"agents": list(agents), "lease": float(lease), "limit": limit, "format": ROW_FORMAT}
     found = await query(db, "find owed results", SQL["take"], **named)
     return [Attempt(row.key, row.attempts) for row in found if not row.behind], len(found) == limit

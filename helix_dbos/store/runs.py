@@ -71,7 +71,10 @@ async def run_at(db: Database, session_id: str, sequence: int) -> str | None:
 
 
 async def runs_after(db: Database, ended: Sequence[FoundRun]) -> dict[int, str | None]:
-    """For those of these runs whose stream has gone on, by index: in which run. A deleted run has `None`."""
+    """For each of these ended runs whose stream has gone on, the id of the run in which it has, by index.
+
+    A run that has been deleted maps to `None`.
+    """
     named = {"runs": [run.run_id for run in ended], "statuses": [run.status for run in ended]}
     return {row.place: row.run_id for row in await query(db, "look for later runs", SQL["later"], **named)}
 
@@ -82,7 +85,7 @@ async def has_paused(db: Database, run_id: str) -> bool:
 
 
 async def answer_under(db: Database, session_id: str, call_id: str, key: str) -> AnswerResult | None:
-    """What was returned for a call's answer, if that was given under this key."""
+    """If a call was already answered under this idempotency key, the result that the answer got then."""
     found = await query(db, "read the answer", SQL["answer"], id=session_id, call=call_id, key=key)
     if not found or Answer.from_json(loads(found[0].answer)).key != key:
         return None

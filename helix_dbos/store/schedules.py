@@ -60,7 +60,7 @@ async def put(db: Database, name: str, entry: Entry, cron: Cron, first: datetime
 
 
 async def remove(db: Database, name: str) -> bool:
-    """Whether there was one. It is read first, since a delete whose reply is lost cannot say."""
+    """Remove a schedule, and return whether it existed. It is read first, in case the delete's reply is lost."""
     if not await query(db, "read the schedule", SQL["exists"], name=name):
         return False
     try:

@@ -46,23 +46,24 @@ class Write:
     values: dict[str, str | None]
     batch: Batch
     largest: tuple[SizeCheck, int]
-    """The value that a size refusal from Postgres is about, and its bytes."""
+    """The value that is most likely the cause if Postgres refuses the write for its size, and its bytes."""
     applied: Callable[[int, str], None]
     """Brings the session in memory up to date, given its key and the id of the attempt that landed."""
     checkpointed: bool = True
     """Whether it is a commit. Any other write is read back from its own row."""
     unsettled: tuple[str, BaseException] | None = None
-    """An attempt that may yet land, and how it failed. No other is sent until it is settled."""
+    """The id of an attempt that may yet land, and its error. No other is sent until `settle` has read it back."""
     refusals: int = 0
     """Attempts that did not apply although the database was answering."""
     blocked: bool = False
-    """Whether the last attempt found a row locked. That is no refusal: the lock will be let go."""
+    """Whether the last attempt found a row locked. That is not counted in `refusals`, as a lock ends."""
 
 
 async def send(db: Database, write: Write, through: Queryable | None = None) -> None:
-    """Make one attempt. Returns if the write is applied; each error says for certain that it is not.
+    """Make one attempt, on the pool or `through` a tool's transaction. If this returns, the write is applied.
 
-    The exception is `CommitOutcomeUnknownError`, after which sending the same `Write` again is safe.
+    After `CommitOutcomeUnknownError` it may have been applied, and sending the same `Write` again is safe.
+    After any other error it has not been, and never will be.
     """
     if write.unsettled is not None and await settle(db, write):
         return
@@ -75,12 +76,12 @@ async def send(db: Database, write: Write, through: Queryable | None = None) -> 
     except DriverFailure as failure:
         if failure.kind != "lost":
             write.refusals += failure.kind == "contended" and not failure.locked
-            raise _definite(write, failure) from failure.cause
+            raise _not_applied_error(write, failure) from failure.cause
         write.unsettled = (attempt, failure.cause)
         if await settle(db, write):
             return
-        raise _definite(write, failure) from failure.cause
-    _conclude(write, answer, attempt)
+        raise _not_applied_error(write, failure) from failure.cause
+    _apply_answer(write, answer, attempt)
 
 
 async def send_for_caller(db: Database, write: Write) -> None:
@@ -101,9 +102,9 @@ async def send_in_transaction(transaction: Queryable, write: Write) -> None:
     """Make the write inside a caller's transaction. Its outcome is that transaction's, so nothing is read back."""
     attempt = new_id()
     try:
-        _conclude(write, await _attempt(transaction, write, attempt), attempt)
+        _apply_answer(write, await _attempt(transaction, write, attempt), attempt)
     except DriverFailure as failure:
-        raise _definite(write, failure) from failure.cause
+        raise _not_applied_error(write, failure) from failure.cause
 
 
 async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"{LOCK_SECONDS}s") -> str:
@@ -147,13 +148,16 @@ async def settle(db: Database, write: Write) -> bool:
     if answer is None:
         write.refusals += 1
         return False
-    _conclude(write, answer, attempt)
-    write.session.mail_due = True  # The reply that would have said was lost.
+    _apply_answer(write, answer, attempt)
+    write.session.mail_due = True  # The lost reply may have said so.
     return True
 
 
 def decide(read_back: JsonObject, header: JsonObject) -> str | None:
-    """Give the answer that the write's own reply held, or would hold now. `None`: nothing stands in its way."""
+    """Work out from a read-back what the database answered to the write, or would answer now.
+
+    `None` means that the write was not applied, and could be if it were sent again.
+    """
     if read_back["applied"] is not None:
         return str(read_back["applied"])
     now = read_back["session"] or {"key": 0, "version": 0}
@@ -163,7 +167,8 @@ def decide(read_back: JsonObject, header: JsonObject) -> str | None:
     return None if (now["key"], now["version"]) == (header["session"], pinned) else "stale"
 
 
-def _conclude(write: Write, answer: str, attempt: str) -> None:
+def _apply_answer(write: Write, answer: str, attempt: str) -> None:
+    """Raise the error for a refusal. Any other answer is the session's key, and means that the write is applied."""
     name = f"Session '{write.session.id}'"
     match answer:
         case "stale":
@@ -179,7 +184,7 @@ def _conclude(write: Write, answer: str, attempt: str) -> None:
     write.session.mail_due = "mail" in news or (write.session.mail_due and not write.checkpointed)
 
 
-def _definite(write: Write, failure: DriverFailure) -> HelixError:
+def _not_applied_error(write: Write, failure: DriverFailure) -> HelixError:
     """The error for a write that is known not to have been applied."""
     if refusal := _mail_refusal(write.session.id, failure.sqlstate):
         return refusal

@@ -16,8 +16,9 @@ SQL = load_queries("stream_log")
 async def flush(
     db: Database, owner: str, batches: Sequence[tuple[Session, Batch]], *, publish: bool
 ) -> set[int]:
-    """Store many sessions' chunks in one commit. Returns the keys of those not locked or taken away.
+    """Store many sessions' chunks in one commit. Returns the keys of the sessions whose chunks were stored.
 
+    A session is passed over if it is locked, or if `owner` has lost its run.
     `publish` also writes each session's row, which is where the first release looks for the stream's head.
     """
     text = "\x1e".join(
@@ -49,7 +50,7 @@ async def read(db: Database, wanted: Sequence[tuple[str, int | None]]) -> list[C
 
 
 async def news(db: Database, wanted: Sequence[tuple[str, int | None]]) -> list[int]:
-    """The indexes of those for which `read` would find something. This costs far less for each."""
+    """The indexes in `wanted` for which `read` would find something. This costs far less than reading them."""
     return [row.number - 1 for row in await query(db, "read a stream", SQL["news"], wanted=_request(wanted))]
 
 

@@ -33,8 +33,9 @@ class PoolExhausted(Exception):
 class ToolPool:
     """The app's session factory, or else a pool apart from the store's, so that tools cannot hold commits up.
 
-    The calls of one session get at most half as many connections as our own pool has. Those of one tenant or user wait
-    in a line of their own first, so that however many they are, only a poolful is ever ahead of another's.
+    A call waits in up to three lines, each a semaphore. The first is its session's, which may use half the pool. The
+    second is its lane's, so that one tenant or user never has more than a poolful of calls ahead of another's. The
+    third is everyone's. With the app's factory there is only the first.
     """
 
     def __init__(self, db: Database, factory: Callable[[], AsyncSession] | None, sizes: PoolSizes) -> None:
@@ -55,7 +56,7 @@ class ToolPool:
             self._idle.give_up()
 
     def new_session(self) -> AsyncSession:
-        """A session that connects when it is first used, and takes no turn."""
+        """A session that connects when it is first used, without waiting in any line."""
         if not isinstance(session := self._factory(), AsyncSession):
             raise SetupError("session_factory must return a SQLAlchemy AsyncSession.")
         return session
@@ -70,8 +71,8 @@ class ToolPool:
     ) -> AsyncIterator[ToolTransaction]:
         """Open a transaction. Whatever it has not committed by the end is rolled back.
 
-        An outage is waited out, and so is a line that moves. Raises `PoolExhausted` if no connection comes free
-        for `patience` seconds.
+        This waits through an outage, and for as long as other calls keep freeing connections. It raises
+        `PoolExhausted` if none comes free for `patience` seconds.
         """
         asked_at = time.monotonic()
         async with AsyncExitStack() as stack:
@@ -99,7 +100,8 @@ class ToolPool:
         if not turn.locked():
             await turn.acquire()
             return
-        taking = asyncio.ensure_future(turn.acquire())  # Apart, so that it keeps its place in the line.
+        # A task of its own keeps its place in the line while we wake up to check that the line is moving.
+        taking = asyncio.ensure_future(turn.acquire())
         try:
             while not (await asyncio.wait([taking], timeout=min(patience / 4, _WARN_SECONDS)))[0]:
                 self._check_moving(asked_at, patience, self._sizes.set_by)

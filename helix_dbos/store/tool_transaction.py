@@ -28,7 +28,7 @@ def driver_deadline(driver: object, seconds: float) -> AbstractContextManager[No
 
 
 class ToolTransaction:
-    """As a `Queryable`, it runs the staging statement and commits if that was accepted."""
+    """A tool's open transaction. Its `execute` runs the staging statement, and commits if that was accepted."""
 
     def __init__(self, db: Database, session: AsyncSession) -> None:
         self.session = session

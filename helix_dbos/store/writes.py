@@ -85,7 +85,7 @@ def _upkeep(session: Session, commit: Commit, encoding: Encoding) -> list[Effect
 
 
 def _header(session: Session, batch: Batch, *, fenced: bool) -> JsonObject:
-    """What every write says: the version that it expects, whose run it is for, and where its chunks go."""
+    """The header keys that every write has: the expected version, the run's fence, and its chunks' first sequence."""
     header = {"session": session.key, "version": session.version, "format": SESSION_FORMAT}
     fence = {"run": session.run_id, "epoch": session.epoch, "owner": session.owner} if fenced else {}
     return {**header, **fence, "first": batch.first, "progress": batch.progress.column}
@@ -157,5 +157,5 @@ async def check_state_fits(db: Database, check: SizeCheck, state: Json, limit: i
         try:
             await db.execute(SQL["try_jsonb"], {"value": text.decode()})
         except DriverFailure as failure:
-            if failure.kind == "size":  # After any other failure the commit itself is the judge.
+            if failure.kind == "size":  # Any other failure is ignored, as the commit checks again.
                 raise check.refused_by_postgres(len(text)) from failure.cause

@@ -86,8 +86,8 @@ def too_deep(scope: Scope) -> HelixError | None:
 async def check_parent_goes_on(scope: Scope) -> None:
     """Raise if the parent is being stopped.
 
-    One stop flags a whole tree, and a child may end before its parent hears of it. What became of that child is
-    then no result: if it were stored, a retry of the parent would go on from it.
+    One stop flags a whole tree, and a child may end before its parent hears of it. The child's failure must then not
+    be stored as the call's result, because a retry of the parent would keep it.
     """
     if (await through_outages(partial(find_run, scope.db, scope.session.id))).stopping:
         raise CommitStoppedError(f"Session '{scope.session.id}' was asked to stop.")

@@ -40,7 +40,7 @@ _REGISTER_SECONDS = 3600
 
 
 class ResultDelivery:
-    """`pool` is apart from the tools', so that a slow handler delays no run."""
+    """Delivers owed results. Its `pool` is separate from the tools', so that a slow handler delays no run."""
 
     def __init__(
         self, db: Database, agents: Mapping[str, LoadedAgent], settings: Settings, pool: ToolPool

@@ -1,4 +1,4 @@
-"""Waiting a provider's outage out as rows, for an agent with `retry_for`."""
+"""Waiting out a provider's outage, for an agent with `retry_for`. The run gives up its slot while it waits."""
 
 import time
 from datetime import timedelta
@@ -27,7 +27,7 @@ def has_waited(session: Session) -> bool:
 
 
 async def _defer(scope: Scope, retry_for: timedelta, failure: HelixError) -> None:
-    """Once the time is up this returns, and the failure is treated as any agent's is."""
+    """Put the run off, and raise to leave it. Once `retry_for` is used up this returns, and the usual retries apply."""
     session, now = scope.session, time.time()
     outage: JsonObject = {"run": session.run_id, "step": session.progress.step, "since": now, "waits": 0}
     earlier = session.progress.more.get(_OUTAGE)

@@ -35,7 +35,7 @@ class Ticks:
     background: Background
 
     async def attend_to_due(self, *, again: float) -> bool:
-        """A worker's chore. What it takes is due again after `again` seconds, in case this process dies."""
+        """A worker's chore. Its ticks fall due again after `again` seconds, in case this process dies."""
         batch = await schedules.take_due(self.db, again=again, limit=_BATCH)
         attending = [logged(f"tick schedule '{tick.name}'", self._attend_to(tick)) for tick in batch]
         if tasks := list(map(self.background.spawn, attending)):

@@ -1,4 +1,4 @@
-"""More of a reply that a page holds: after its answers, or after a stop or a failure."""
+"""Continuing a reply that a page already shows: after the page answers its calls, or after a stop or a failure."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,11 +24,12 @@ _REASONS = {
 
 @dataclass(frozen=True, slots=True)
 class _Standing:
-    """A session as it was read, and the page's turn in it, unless an edit has taken that away."""
+    """A session as it was read. `turn` is the one that the page shows, or `None` if an edit has removed it."""
 
     snapshot: Snapshot
     turn: Turn | None
     current: bool
+    """Whether `turn` is the session's latest."""
 
     @property
     def stalled(self) -> bool:
@@ -36,7 +37,7 @@ class _Standing:
         return self.turn is not None and self.turn.status == "paused" and not self.turn.pending
 
     def due(self, request: Continue) -> list[str]:
-        """Which of a request's answers are waited for."""
+        """The ids of the calls that the request answers, and that are still pending."""
         waiting = {call.tool_call_id for call in self.turn.pending} if self.turn else set()
         return [call_id for call_id in request.answers if call_id in waiting]
 
@@ -50,7 +51,7 @@ class _Outcome:
 async def continue_reply(caller: Caller, request: Continue) -> EventStream:
     session = await caller.session()
     if not request.answers:
-        return await _take_up(caller, session, request)
+        return await _resume_or_retry(caller, session, request)
     await _admit_answers(caller, session, request)
     before = await _read(caller, request)
     outcome = await _submit(caller, session, request, before)
@@ -78,12 +79,12 @@ async def _read(caller: Caller, request: Continue) -> _Standing:
 
 def _standing(snapshot: Snapshot, request: Continue) -> _Standing:
     turns = turns_of(snapshot)
-    turn = next((turn for turn in reversed(turns) if turn.has_reply and _is_held(turn, request)), None)
+    turn = next((turn for turn in reversed(turns) if turn.has_reply and _is_on_page(turn, request)), None)
     return _Standing(snapshot, turn, turn is not None and turn is turns[-1])
 
 
-def _is_held(turn: Turn, request: Continue) -> bool:
-    """A client that names replies in its own way is understood by the calls that it answers."""
+def _is_on_page(turn: Turn, request: Continue) -> bool:
+    """Whether this is the turn that the page shows. If the page has its own ids for replies, its answers tell."""
     if is_reply_id(request.message_id):
         return turn.reply_id == request.message_id
     return not request.answers or any(turn.step_of(call_id) is not None for call_id in request.answers)
@@ -124,7 +125,7 @@ async def _submit(caller: Caller, session: SessionInfo, request: Continue, befor
 
 
 def _stale(request: Continue, before: _Standing) -> dict[str, str]:
-    """The answers that come too late, and why. Until a step goes on, a page repeats those that it has given."""
+    """The answers that come too late, and why. A page repeats its answers to the open step, and that is no error."""
     turn, stale = before.turn, {}
     open_step = len(turn.steps) - 1 if turn and (before.stalled or before.due(request)) else None
     for call_id in request.answers:
@@ -165,7 +166,7 @@ def _as_it_stands(caller: Caller, writer: Writer, request: Continue, now: _Stand
     return rest_of(caller, writer, now.snapshot, now.turn)
 
 
-async def _take_up(caller: Caller, session: SessionInfo, request: Continue) -> EventStream:
+async def _resume_or_retry(caller: Caller, session: SessionInfo, request: Continue) -> EventStream:
     """With no answers, a request asks for a stopped turn to be resumed, or a failed one retried."""
     kind: Literal["retry", "resume"] = "retry" if session.status == "failed" else "resume"
     await caller.check(kind, session.agent, session)

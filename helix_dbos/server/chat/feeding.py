@@ -101,7 +101,7 @@ class Follower:
                 writer.data(chunk["name"], chunk.get("data"), transient=True)
 
     def _child_chunk(self, chunk: JsonObject) -> None:
-        """A sub-agent's work is not in this history, so it is no part of the message, but for what it asked."""
+        """Send a sub-agent's chunk as a transient event. Only the calls that it put to the page are in the message."""
         self._writer.data("subagent", public_chunk(chunk), transient=True)
         if chunk["type"] == "tool_end":
             self._writer.end_call(chunk)

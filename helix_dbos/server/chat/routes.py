@@ -99,15 +99,17 @@ async def chat_stop(caller: Caller, request: ChatStopRequest) -> SessionBody:
     session = await caller.admit("stop")
     run_id = request.run_id and await _run_to_stop(caller, request.run_id)
     await caller.service.stops.request(request.id, Stop("interrupt"), run_id=run_id)
-    with suppress(
-        HelixError
-    ):  # The run gets a moment to end, so that the page's next message is not refused.
+    # Give the run a moment to end, so that the page's next message is not refused.
+    with suppress(HelixError):
         await caller.service.reads.result(request.id, run_id=session.run_id, timeout=_STOP_SECONDS)
     return SessionBody(session_id=request.id)
 
 
 async def _run_to_stop(caller: Caller, seen: str) -> str:
-    """A stop may have been on its way for long. It follows its run only through answers in the same turn."""
+    """The run to stop, given the one that the page saw. The request may have been delayed, so that may have ended.
+
+    If answers have continued the same turn since, it is that turn's latest run. Otherwise this raises.
+    """
     snapshot, turns = await read_turns(caller)
     if snapshot.run_id == seen:
         return seen
@@ -125,7 +127,10 @@ async def _runs_after(caller: Caller, run_id: str) -> list[RunInfo]:
 
 
 async def _readable(caller: Caller) -> SessionInfo | None:
-    """A page makes up its chat's id, and reads it before the first message has created it."""
+    """The session, once the caller is known to be allowed to read it.
+
+    `None` if it does not exist. That is no error: a page makes up its chat's id, and reads before its first message.
+    """
     if (session := await caller.find()) is not None:
         await caller.check("read", session.agent, session)
     return session

@@ -125,7 +125,7 @@ async def _send_new(caller: Caller, session: SessionInfo, snapshot: Snapshot, be
 
 
 def _waits_for_a_person(snapshot: Snapshot) -> bool:
-    """Such a pause is left to `on_pending`. One that only signals can end is a run that is still going."""
+    """Whether a new message falls under `on_pending`. A pause for signals alone counts as a run in progress."""
     return snapshot.status == "paused" and {call.kind for call in snapshot.pending} != {"signal"}
 
 
@@ -175,7 +175,7 @@ def _input_of(said: Said) -> list[str | File]:
 
 
 def _key_of(message_id: str) -> str:
-    """The key settles a race between two sends, and outlives the message if an edit takes that away."""
+    """A message's idempotency key. It settles a race between two sends, and stays if an edit removes the message."""
     return f"chat:{hashlib.sha256(message_id.encode()).hexdigest()[:32]}"
 
 
@@ -201,7 +201,7 @@ async def _begin(caller: Caller, session: SessionInfo | None, agent: str, begin:
 
 
 def _author_of(caller: Caller, begin: Begin) -> str | None:
-    """A regeneration keeps its message's author. New words are the caller's, in a chat whose messages are signed."""
+    """A regeneration keeps its message's author. Otherwise the author is the caller, if this chat records authors."""
     old = begin.replaces.opening if begin.replaces else None
     if old is not None and old.parts == begin.said.parts:
         return old.author

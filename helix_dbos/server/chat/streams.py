@@ -47,7 +47,7 @@ async def read_all_turns(caller: Caller) -> tuple[Snapshot, list[Turn]]:
 
 
 async def with_endings(caller: Caller, snapshot: Snapshot) -> list[Turn]:
-    """Only their runs say how the earlier turns ended."""
+    """A snapshot's turns. If there are several, their runs are read too, to learn how the earlier ones ended."""
     if len(turns := turns_of(snapshot)) <= 1:
         return turns
     return turns_of(snapshot, await caller.service.reads.endings(snapshot))
@@ -148,7 +148,10 @@ async def _follow(caller: Caller, writer: Writer, message_id: str, run_id: str, 
 
 
 async def _after_mail(caller: Caller, writer: Writer, message_id: str, added: str) -> _Events:
-    """A message that joins the history ends a reply that has begun. One that has not begun answers both."""
+    """Go on after another message, `added`, has joined the history.
+
+    If our message's reply had begun, it ends there. If it had not, one reply answers both messages.
+    """
     snapshot, turns = await read_turns(caller, message_id)
     turn = _answering(turns, message_id)
     if turn.running or turn is turn_answering(turns, added):

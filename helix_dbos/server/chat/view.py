@@ -55,7 +55,7 @@ def _messages(caller: Caller, turn: Turn) -> list[JsonObject]:
 
 
 def _reply(caller: Caller, turn: Turn) -> JsonObject:
-    """What no stream has goes in the metadata, so that the parts are the same as a stream's."""
+    """A turn's reply. Facts that a stream does not carry go in the metadata, so that the parts match a stream's."""
     reply = ui_reply(turn)
     rows = with_links(caller, (row for row in turn.results.values() if row.files))
     if files := {row.tool_result.tool_call_id: [ui_part(file) for file in row.files] for row in rows}:

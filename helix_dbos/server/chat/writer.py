@@ -162,7 +162,8 @@ class Writer:
         return {call_id for call_id, call in self._calls.items() if call.stage != "settled"}
 
     def _deny(self, call_id: str, call: _Call) -> None:
-        # A denial cannot carry `providerExecuted`, and an unmarked one blinds the stock predicates.
+        # A denial's chunk cannot carry `providerExecuted`, so the input is sent again with it. Without that mark,
+        # the AI SDK's `sendAutomaticallyWhen` helpers would take the call for one that the page has yet to answer.
         if call.in_last_step and call.stage != "running":
             self._input(call_id, "running")
         if not call.approval:
@@ -187,7 +188,8 @@ class Writer:
             self._add("data-output", id="output", data=output)
         stages = {call.stage for call in self._calls.values()}
         if "answered" in stages and "asked" not in stages:
-            self._begin_step()  # The stock predicates read the last step, and would post its answers for ever.
+            # The `sendAutomaticallyWhen` helpers read the last step, and would post its answers for ever.
+            self._begin_step()
         self._close_step()
         reason = {"completed": self._finish_reason, "paused": "tool-calls"}.get(status, "other")
         self._add("finish", finishReason=reason, messageMetadata={"status": status})
@@ -200,7 +202,7 @@ class Writer:
                     self._output(call_id, WAITING, "waiting")
 
     def fail(self, failure: JsonObject, *, run_failed: bool) -> None:
-        """End the response with `{error, code}`. A client reads nothing after the error, so it comes late."""
+        """End the response with `{error, code}`. A client stops at the error, so the metadata goes first."""
         if run_failed:
             self._close_step()
             self._add("message-metadata", messageMetadata={"status": "failed", "error": failure})

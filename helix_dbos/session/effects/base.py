@@ -1,4 +1,4 @@
-"""What every effect is."""
+"""The base classes of effects, and the state that a commit's effects share while they are encoded."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field

@@ -59,7 +59,7 @@ def _line(message: Message, stored: Message, encoding: Encoding) -> bytes:
         if staged is not None and staged.stored and staged.result is message:
             return f"staged {at} {call_id}".encode()
     body = message_body(stored)
-    # A failure is bounded, and so is an answer that a stop closes its step with. No limit may refuse those.
+    # No limit may refuse a failed result, or a result that a stop or a failure stores. Their sizes are already bounded.
     limited = message.role != "tool" or (encoding.kind == "step" and not message.metadata.get(TOOL_FAILED))
     if limited and message.id not in encoding.measured:
         what = "The model's reply" if message.role == "assistant" else "The message"

@@ -89,7 +89,7 @@ class ReadMail(Effect):
     none_due: bool = False
     """The commit is planned on the belief that no mail is due, and is refused if some is."""
     unheld: bool = False
-    """Only this mail asks for the commit's turn, so it is refused if a stop has held the mail meanwhile."""
+    """The commit starts a turn only because of this mail. It is refused if a stop has held the mail meanwhile."""
 
     def precondition(self) -> JsonObject:
         if not (self.mail or self.none_due):

@@ -1,4 +1,4 @@
-"""What an answer to a pending call comes to: a refusal, a stored answer, or the next run."""
+"""Checking answers to pending calls, and planning the commit that stores them and may open the next run."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -56,7 +56,7 @@ def _size(answer: Answer) -> int:
 
 
 def check_result_type(agents: Iterable[Agent[Any, Any]], question: Question, answer: Answer) -> None:
-    """A schema cannot say all that a type does. Where the tool is defined, refuse what its type would."""
+    """If the client tool is defined here, check a result against its type. That may be stricter than its schema."""
     shapes = [
         tool.output
         for agent in agents

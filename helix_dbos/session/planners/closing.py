@@ -40,7 +40,7 @@ class ClosedStep:
         then: Sequence[Message] = (),
         **options: Unpack[Options],
     ) -> Commit:
-        """Store it. The messages of `then`, and any chunks given, follow its own."""
+        """The commit that stores the step. The messages in `then`, and any chunks given, come after the step's own."""
         messages = [*self.messages, *then]
         options["chunks"] = [*self.chunks, *options.get("chunks", ())]
         effects = (*effects, *self.effects)
@@ -61,7 +61,8 @@ def close_step(
 ) -> ClosedStep:
     """Give every open call a result: its own, its answer, or that it was not executed because of `cause`.
 
-    After a `refusal` of the folded state, the stored state stays, and calls that wrote to it are failed.
+    `refusal` is the error that made us discard the step's state writes, if any. The calls that made them then fail.
+    The paths that parallel calls both wrote are added to `conflicts`.
     """
     state = session.state if refusal else folded_state(session, conflicts=conflicts)
     step = session.progress.step

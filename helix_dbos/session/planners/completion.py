@@ -112,7 +112,7 @@ def _is_recursive(schema: JsonObject) -> bool:
 
 
 def conclusion(latest: Sequence[Message], completion: Completion | None, *, forced: bool) -> EndRun | None:
-    """The ending that a history which closes with `latest` has earned, if any."""
+    """The run's completion, if a history that ends with the messages `latest` has finished its turn."""
     for message in reversed(latest):
         if message.role != "tool":
             break
@@ -135,7 +135,10 @@ def conclusion(latest: Sequence[Message], completion: Completion | None, *, forc
 def demand_due(
     agent: Agent[Any, Any], completion: Completion | None, last: Message, progress: Progress
 ) -> Message | None:
-    """Decide on the next request: a plain one (`None`), a forced one, or none at all (raises)."""
+    """The hidden message that demands the output, if the next request must force it.
+
+    Raises if the turn has used up its steps, or its tries at forcing.
+    """
     out_of_steps = progress.turn_steps >= agent.max_steps
     if completion is None:
         if out_of_steps:

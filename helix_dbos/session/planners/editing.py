@@ -35,7 +35,11 @@ def checked_edit(tools: Iterable[Tool | Toolset], question: Question, answer: An
 
 
 def _differs(question: Question, name: str, value: object) -> bool:
-    """A form may send every argument back, and JavaScript turns 2.0 into 2. For one that is fixed, that is no edit."""
+    """Whether the approver changed an argument.
+
+    A form may send every argument back, and JavaScript turns 2.0 into 2. That counts as a change only in an editable
+    argument, so that it never gets an approval refused.
+    """
     before = question.arguments[name]
     return bool(diff({name: before}, {name: value})) if name in question.editable else before != value
 
@@ -49,7 +53,10 @@ def check_editable(tool_name: str, editable: Iterable[str], changes: JsonObject)
 
 
 def _check_type(tools: Iterable[Tool | Toolset], question: Question, edited: JsonObject) -> None:
-    """A schema cannot say all that a type does. Refuse an edit that no tool which may have asked would take."""
+    """Check an edit against the tool's type, which may be stricter than its schema.
+
+    Several known tools may match the question. The edit is refused only if all of them refuse it.
+    """
     refusal = None
     for tool in tools:
         if isinstance(tool, Tool) and _may_have_asked(tool, question):

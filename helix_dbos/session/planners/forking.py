@@ -1,4 +1,4 @@
-"""A new session that is another as of one of its checkpoints."""
+"""Planning a fork: a new session that copies another as it stood at a checkpoint."""
 
 from collections.abc import Sequence
 
@@ -51,9 +51,8 @@ def ending_at(source: Session, count: int, result: RunResult | None) -> EndRun:
     ending = conclusion(messages[:count], None, forced=False) or EndRun("interrupted")
     if ending.status != "completed" or messages[count - 1].role != "assistant":
         return ending
-    if run_that_ends_at(
-        source, count
-    ):  # Native structured output is a reply's text, and its run has it parsed.
+    if run_that_ends_at(source, count):
+        # Native structured output is the reply's text. The run's result has it parsed.
         return (
             EndRun("completed", result.output)
             if result and result.status == "completed"

@@ -1,4 +1,4 @@
-"""The commits by which mail joins a history, and the words that keep that history one that providers take."""
+"""The commits by which mail joins a history, and the hidden messages that keep it valid for providers."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from helix_dbos.session.stream import NewChunk
 
 
 def messages_of(session: Session, mail: Sequence[Mail]) -> list[Message]:
-    """No provider takes a history that begins with a reply."""
+    """The mail's messages. No provider takes a history that begins with a reply, so a hidden message may come first."""
     messages = [one.message for one in mail]
     if messages and not session.history.end and messages[0].role == "assistant":
         return [_hidden("The conversation begins."), *messages]

@@ -1,4 +1,4 @@
-"""From an entry to the one commit that opens its run, or to its refusal."""
+"""Deciding whether a session can take an entry, and planning the one commit that opens its run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ def refusal(entry: Entry, session: Session) -> HelixError | None:
     """Why a session that exists cannot take an entry, if it cannot."""
     name = f"Session '{session.id}'"
     if entry.tenant_id not in (None, session.tenant_id) and not entry.must_be_new:
-        return not_theirs(entry, session)  # Not even what the session is doing is told.
+        return not_theirs(entry, session)  # First, so that another tenant never learns its status.
     if session.running:
         return AgentAlreadyRunningError(
             f"{name} has a run in progress. Wait for its result, or interrupt it."

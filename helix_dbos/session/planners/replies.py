@@ -67,7 +67,8 @@ def _unique_id(wanted: str, used: Set[str], taken: Set[str], earlier: int) -> st
 
 def _checked_call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     name = _NOT_IN_NAMES.sub("_", call.tool_name)[:64] or "unnamed"
-    # An unusual id may mean something to its model. One that was only repeated stays renamed for all.
+    # An id that other providers would refuse may mean something to its own model, so the original is kept.
+    # An id that was only a duplicate is not.
     given = call.tool_call_id
     original = {ORIGINAL_ID: given} if given and given != _safe_id(given) else {}
     extras = {**(call.provider or {}), **original}

@@ -29,7 +29,7 @@ def reply_commit(session: Session, reply: Message, demand: Message | None, *effe
 
 
 def unchecked_reply(session: Session) -> Message | None:
-    """The last reply, if nothing stored shows that it has passed its checks: no call has begun or been asked."""
+    """The last reply, if nothing stored shows that it has passed its checks: no call has begun or is pending."""
     last = session.history.last
     passed = session.staged or session.questions or last.metadata.get(INTERRUPTED)
     return last if last.role == "assistant" and not passed else None

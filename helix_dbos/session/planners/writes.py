@@ -1,4 +1,4 @@
-"""What the open step's calls wrote to the state, and commits that change the state beneath them."""
+"""What the open step's calls wrote to the state, and commits that change the state while those are staged."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ def _with_writes(
 def rebased_writes(
     session: Session, calls: Sequence[ToolCall], before: JsonObject, after: JsonObject
 ) -> dict[str, Patch]:
-    """The calls' staged writes, restated for a state that a hook or an entry has changed beneath them."""
+    """The calls' staged writes, which were made against `before`, rewritten so that they apply to `after`."""
     rebased: dict[str, Patch] = {}
     with suppress(LookupError, TypeError):  # `folded_state` reports a write that does not fit.
         for _, writes in _writes_by_group(session, calls):
@@ -104,7 +104,7 @@ def state_commit(
     *effects: Effect,
     counters: Mapping[str, Any] | None = None,
 ) -> Commit:
-    """Store `state` if it differs, announce the difference, and restate the staged writes for it."""
+    """Store `state` if it differs, announce the difference, and rebase the staged writes onto it."""
     if changes := changes_between(session.state, state):
         rebased = rebased_writes(session, session.open_calls(), session.state, state)
         effects = (SaveState(state, changes), RebaseWrites(rebased), *effects)
