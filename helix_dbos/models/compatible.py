@@ -73,7 +73,7 @@ class _RepairedStream(OpenAIStreamedResponse):
             raise UnexpectedModelBehavior("A tool call came without a name.")
 
     def get(self) -> ModelResponse:
-        """Only now can it be told whether a call's pieces add up or repeat each other."""
+        """Assemble each call's arguments. Only the whole stream shows whether its pieces add up or repeat."""
         response = super().get()
         calls = (call for call in (self._repairs.calls if self._repairs else ()) if call.name)
         parts = [

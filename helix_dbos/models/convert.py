@@ -19,7 +19,7 @@ from helix_dbos.values.json import JsonObject, dumps, to_json_object
 _Converted: TypeAlias = ai.ModelResponse | ai.ModelRequestPart | None
 
 ORIGINAL_IDS = "original_ids"
-"""In a response's metadata: for each stored call id that is not the model's own, the one that is."""
+"""In a response's metadata: the id that the model gave each call, by the id that we stored in its place."""
 TOOL_NAMES = "tool_names"
 """In a response's metadata: each tool's name, by the name under which the model was offered it."""
 MAX_TOKENS = "max_tokens"

@@ -25,7 +25,7 @@ class Compacted:
     start: int = 0
     """A run loads the history from here. That is before `base` if it would otherwise lack its latest reply."""
     made_at: int = 0
-    """The replies from here on were asked for with this compaction, so their token counts are true of it."""
+    """The replies from here on were asked for with this compaction, so their token counts reflect it."""
     summary: str = ""
     kept: tuple[Message, ...] = ()
     """The user's messages from before `base` that still say what the task is."""
@@ -43,14 +43,14 @@ NOT_COMPACTED = Compacted()
 
 
 def by_reference(message: Message) -> Message:
-    """A message as it is sent while it is new. The text files of a large result are read with the rest of it."""
+    """A recent message as it is sent. A large result loses its text files, which the model can read with a tool."""
     if LARGE_RESULT not in message.metadata:
         return message
     return replace(message, parts=tuple(part for part in message.parts if not is_text(part)))
 
 
 def cleared(message: Message) -> Message:
-    """A message as it is sent once it is old. Only a tool's changes."""
+    """A message as it is sent once it is old. Only a tool's result is cleared."""
     if message.role != "tool" or (len(message.parts) == 1 and len(message.text) < _SHORTEST_CLEARED):
         return message
     result = message.tool_result

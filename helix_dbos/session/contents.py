@@ -50,7 +50,7 @@ def result_text(message: Message, contents: Mapping[str, bytes]) -> str:
 
 
 def large_result_of(message: Message) -> StoredFile | None:
-    """The whole of a result that a stored message has only the beginning of."""
+    """If a stored message has only the beginning of its result, the file that holds all of it."""
     if (whole := message.metadata.get(LARGE_RESULT)) is None:
         return None
     media_type = "application/json" if whole["json"] else "text/plain"

@@ -46,9 +46,8 @@ class _Noting:
         if self._instructions == latest.get("instructions") and self._tools == latest.get("tools"):
             return {}
         self._latest = {"instructions": self._instructions, "tools": self._tools}
-        if (
-            self._uses_context
-        ):  # Only a session's latest context is stored. This tells a replay if it was another.
+        if self._uses_context:
+            # Only a session's latest context is stored. This digest tells a replay if the request had another.
             self._latest["context"] = self._of_context()
         return {ASKED_WITH: self._latest}
 

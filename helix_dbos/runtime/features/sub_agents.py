@@ -85,7 +85,7 @@ def _copied(frame: ChunkFrame, call_id: str, parent_id: str) -> NewChunk | None:
 class _Delegation:
     """Starts the child or attaches to it again, and follows it until it ends or needs an answer.
 
-    `remote_stops` is `None` for a child in this database.
+    `remote_stops` is `None` for a local child.
     """
 
     def __init__(
@@ -188,9 +188,8 @@ class _Delegation:
     async def _revive(self, cursor: int) -> int:
         """Retry a child that the parent's failure aborted, and return where its new run's chunks begin."""
         if self._remote_stops is not None:
-            await self._remote_stops.withdraw(
-                self._child.session_id
-            )  # Arriving late, it would end the new run.
+            # A stop that arrived late would end the child's new run.
+            await self._remote_stops.withdraw(self._child.session_id)
         if await self._link.was_aborted():
             cursor = await self._copy_stream(cursor, only_usage=True)
             await self._link.retry()

@@ -63,9 +63,8 @@ class Entries:
             return {"started": asdict(started)}
 
         started = (await functions.entry(open_run))["started"]
-        return (
-            Started(**started) if isinstance(started, dict) else Started(*started)
-        )  # As release 0.1 recorded it.
+        # A replayed workflow may have a record from release 0.1, which is a list.
+        return Started(**started) if isinstance(started, dict) else Started(*started)
 
     async def session_id_for(self, entry: Entry, transaction: AppTransaction | None = None) -> str:
         """The session that an entry is for: the one that it or its idempotency key names, or else a new one."""

@@ -28,13 +28,16 @@ _LEAST_SCALE = 0.5
 _MOST_SCALE_OF_TEXT = 1.5
 """What a provider counts beyond this is put down to a request's files, if it has any."""
 _CLEARING_MUST_LEAVE = 0.6
-"""A share of the room. Every compaction costs the provider's cache, so one that frees little is not worth it."""
+"""Clearing results is chosen only if the history then takes at most this share of its room.
+
+Every compaction invalidates the provider's cache, so one that frees little is not worth it.
+"""
 _CUT_SHORT = "\n[The rest was left out to save room.]"
 _SHORTEST_KEPT_TOKENS = 50
 
 
 class View:
-    """A history as its model is sent it. It remembers its messages and their sizes while the compaction lasts."""
+    """A history in the form that is sent to the model. It caches messages and sizes until the next compaction."""
 
     def __init__(self, history: Window, compacted: Compacted) -> None:
         self.history = history
@@ -70,7 +73,10 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class Size:
-    """A request's tokens, how many of those no compaction can save, and the true tokens for each estimated one."""
+    """A request's size in tokens.
+
+    `overhead` is the part that no compaction can save. `scale` is the provider's count divided by our estimate.
+    """
 
     tokens: float
     overhead: float
@@ -91,7 +97,7 @@ class Piece:
     """One summary to write and commit. It takes in the summary before it, and each of `transcripts` in turn."""
 
     compacted: Compacted
-    """All but its summary."""
+    """The compaction to commit, once its summary has been filled in."""
     transcripts: Sequence[str]
     replaces: int
     """The estimated tokens of its messages."""
@@ -184,7 +190,7 @@ class CompactionPlanner:
         return None
 
     def clearing(self) -> Compacted | None:
-        """The compaction that needs no summary, if one frees enough. As a rule, it clears old results."""
+        """A compaction that needs no summary, if one frees enough. It clears old results, or trims the kept task."""
         if not self._cut and (kept := self._fitted(self._task_before(0))) != self._view.compacted.kept:
             return replace(self._view.compacted, kept=kept, made_at=self._view.history.end)
         view, cut = self._view, min(self._cut, self._unread())
