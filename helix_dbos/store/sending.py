@@ -1,8 +1,8 @@
 """Sending a write, and learning what became of it when its reply is lost."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from helix_dbos import metrics
@@ -14,11 +14,12 @@ from helix_dbos.errors import (
     MailboxFullError,
     RunSupersededError,
     StaleStateError,
+    StateSizeExceededError,
 )
 from helix_dbos.mail import MAX_TIMERS, MAX_WAITING
 from helix_dbos.session.ids import new_id
 from helix_dbos.session.model import Session
-from helix_dbos.session.sizes import SizeCheck
+from helix_dbos.session.sizes import ALWAYS_FITS_BYTES, SizeCheck
 from helix_dbos.session.stream import Batch
 from helix_dbos.store.database import Database, DriverFailure, Queryable
 from helix_dbos.store.locks import LOCK_SECONDS, waiting_for_locks
@@ -45,23 +46,24 @@ class Write:
     values: dict[str, str | None]
     batch: Batch
     largest: tuple[SizeCheck, int]
-    """The value that a size refusal from Postgres is about, and its bytes."""
+    """The value that is most likely the cause if Postgres refuses the write for its size, and its bytes."""
     applied: Callable[[int, str], None]
     """Brings the session in memory up to date, given its key and the id of the attempt that landed."""
     checkpointed: bool = True
     """Whether it is a commit. Any other write is read back from its own row."""
     unsettled: tuple[str, BaseException] | None = None
-    """An attempt that may yet land, and how it failed. No other is sent until it is settled."""
+    """The id of an attempt that may yet land, and its error. No other is sent until `settle` has read it back."""
     refusals: int = 0
     """Attempts that did not apply although the database was answering."""
     blocked: bool = False
-    """Whether the last attempt found a row locked. That is no refusal: the lock will be let go."""
+    """Whether the last attempt found a row locked. That is not counted in `refusals`, as a lock ends."""
 
 
 async def send(db: Database, write: Write, through: Queryable | None = None) -> None:
-    """Make one attempt. Returns if the write is applied; each error says for certain that it is not.
+    """Make one attempt, on the pool or `through` a tool's transaction. If this returns, the write is applied.
 
-    The exception is `CommitOutcomeUnknownError`, after which sending the same `Write` again is safe.
+    After `CommitOutcomeUnknownError` it may have been applied, and sending the same `Write` again is safe.
+    After any other error it has not been, and never will be.
     """
     if write.unsettled is not None and await settle(db, write):
         return
@@ -74,12 +76,12 @@ async def send(db: Database, write: Write, through: Queryable | None = None) -> 
     except DriverFailure as failure:
         if failure.kind != "lost":
             write.refusals += failure.kind == "contended" and not failure.locked
-            raise _definite(write, failure) from failure.cause
+            raise _not_applied_error(write, failure) from failure.cause
         write.unsettled = (attempt, failure.cause)
         if await settle(db, write):
             return
-        raise _definite(write, failure) from failure.cause
-    _conclude(write, answer, attempt)
+        raise _not_applied_error(write, failure) from failure.cause
+    _apply_answer(write, answer, attempt)
 
 
 async def send_for_caller(db: Database, write: Write) -> None:
@@ -100,17 +102,16 @@ async def send_in_transaction(transaction: Queryable, write: Write) -> None:
     """Make the write inside a caller's transaction. Its outcome is that transaction's, so nothing is read back."""
     attempt = new_id()
     try:
-        _conclude(write, await _attempt(transaction, write, attempt), attempt)
+        _apply_answer(write, await _attempt(transaction, write, attempt), attempt)
     except DriverFailure as failure:
-        raise _definite(write, failure) from failure.cause
+        raise _not_applied_error(write, failure) from failure.cause
 
 
 async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"{LOCK_SECONDS}s") -> str:
     parameters = write.values | {
         "c": dumps(write.header | {"attempt": attempt, "patience": patience}).decode()
     }
-    size = sum(len(text) if text.isascii() else len(text.encode()) for text in parameters.values() if text)
-    if size > _MAX_STATEMENT_BYTES:
+    if (size := _bytes_in(parameters.values())) > _MAX_STATEMENT_BYTES:
         raise write.largest[0].refused_by_postgres(size)
     try:
         [row] = await db.execute(write.statement, parameters)
@@ -119,6 +120,10 @@ async def _attempt(db: Queryable, write: Write, attempt: str, patience: str = f"
         raise
     write.blocked = False
     return str(row.answer)
+
+
+def _bytes_in(texts: Iterable[str | None]) -> int:
+    return sum(len(text) if text.isascii() else len(text.encode()) for text in texts if text)
 
 
 async def settle(db: Database, write: Write) -> bool:
@@ -143,13 +148,16 @@ async def settle(db: Database, write: Write) -> bool:
     if answer is None:
         write.refusals += 1
         return False
-    _conclude(write, answer, attempt)
-    write.session.mail_due = True  # The reply that would have said was lost.
+    _apply_answer(write, answer, attempt)
+    write.session.mail_due = True  # The lost reply may have said so.
     return True
 
 
 def decide(read_back: JsonObject, header: JsonObject) -> str | None:
-    """Give the answer that the write's own reply held, or would hold now. `None`: nothing stands in its way."""
+    """Work out from a read-back what the database answered to the write, or would answer now.
+
+    `None` means that the write was not applied, and could be if it were sent again.
+    """
     if read_back["applied"] is not None:
         return str(read_back["applied"])
     now = read_back["session"] or {"key": 0, "version": 0}
@@ -159,7 +167,8 @@ def decide(read_back: JsonObject, header: JsonObject) -> str | None:
     return None if (now["key"], now["version"]) == (header["session"], pinned) else "stale"
 
 
-def _conclude(write: Write, answer: str, attempt: str) -> None:
+def _apply_answer(write: Write, answer: str, attempt: str) -> None:
+    """Raise the error for a refusal. Any other answer is the session's key, and means that the write is applied."""
     name = f"Session '{write.session.id}'"
     match answer:
         case "stale":
@@ -175,16 +184,31 @@ def _conclude(write: Write, answer: str, attempt: str) -> None:
     write.session.mail_due = "mail" in news or (write.session.mail_due and not write.checkpointed)
 
 
-def _definite(write: Write, failure: DriverFailure) -> HelixError:
+def _not_applied_error(write: Write, failure: DriverFailure) -> HelixError:
+    """The error for a write that is known not to have been applied."""
     if refusal := _mail_refusal(write.session.id, failure.sqlstate):
         return refusal
-    if failure.kind == "size":
-        return write.largest[0].refused_by_postgres(write.largest[1])
-    if failure.kind == "rejected":
+    if failure.kind == "size" and (too_large := _size_refusal(write)):
+        return too_large
+    if failure.kind in ("size", "rejected"):
         return failure.as_error(f"write to session '{write.session.id}'")
     return CommitNotAppliedError(
         f"Nothing was written, because {failure.reason}. {failure.advice('send it again')}"
     )
+
+
+def _size_refusal(write: Write) -> StateSizeExceededError | None:
+    """The error for SQLSTATE 54000, or `None` if the write is too small for its size to be the cause.
+
+    Postgres gives that SQLSTATE for its other limits too, such as the size of a row in an app's own index.
+    """
+    check, size = write.largest
+    if size > ALWAYS_FITS_BYTES:
+        return check.refused_by_postgres(size)
+    # The context and the metadata are in the header, and may be what is too large.
+    size = len(dumps(write.header)) + _bytes_in(write.values.values())
+    whole = replace(check, what="The write", changed_keys=())
+    return whole.refused_by_postgres(size) if size > ALWAYS_FITS_BYTES else None
 
 
 def _mail_refusal(session_id: str, sqlstate: str | None) -> HelixError | None:

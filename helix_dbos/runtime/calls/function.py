@@ -48,7 +48,7 @@ async def invoke(
     db: "AsyncSession | None" = None,
     finish: Callable[[], Awaitable[None]] | None = None,
 ) -> Outcome:
-    """Call the tool's function. `finish` is awaited after it, and counts as a part of it."""
+    """Call the tool's function. `finish` is awaited after it, under the same timeout and error handling."""
     scope, call_id = call.scope, call.call.tool_call_id
     emitter, mail, files = _Emitter(scope, call_id), OwnMail(call), OwnFiles(call)
     context = context_of(
@@ -95,7 +95,7 @@ def _wait(call: OpenCall, tool: FunctionTool, returned: WaitFor) -> Wait:
             "A tool with finishes=True must return the output, and so cannot return WaitFor."
         )
     call_id = call.call.tool_call_id
-    return Wait(returned.key, returned.seconds, lifted_id(call_id, "signal") if call.question else call_id)
+    return Wait(returned.key, returned._seconds, lifted_id(call_id, "signal") if call.question else call_id)
 
 
 class _Emitter:
