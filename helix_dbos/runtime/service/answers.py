@@ -22,7 +22,7 @@ from helix_dbos.results import AnswerResult
 from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.run.user_code import ask_function
 from helix_dbos.runtime.service import lifted
-from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
+from helix_dbos.runtime.service.committer import MAX_CONFLICTS, Committer, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import Background, log_for
@@ -118,7 +118,7 @@ class Answers:
             with before_any_write():
                 if first := await answer_under(self.db, session_id, given.call_id, key):
                     return Submitted(first)
-        for _ in range(MAX_RIVALS):
+        for _ in range(MAX_CONFLICTS):
             with suppress(StaleStateError, CommitStoppedError):
                 session = await self._read(session_id, "none")
                 if session.stop is None or session.status != "paused":

@@ -17,7 +17,7 @@ from helix_dbos.store.ownership import Lease
 from helix_dbos.store.sending import send_for_caller, send_in_transaction
 from helix_dbos.store.writes import encode_commit
 
-MAX_RIVALS = 100
+MAX_CONFLICTS = 100
 """How many times a verb reads the session and tries again, when other writers keep committing first."""
 
 

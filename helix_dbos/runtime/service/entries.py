@@ -15,13 +15,13 @@ from helix_dbos.errors import (
 )
 from helix_dbos.runtime.cluster.recent import RecentSessions
 from helix_dbos.runtime.engine import functions
-from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, Started, before_any_write
+from helix_dbos.runtime.service.committer import MAX_CONFLICTS, Committer, Started, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.tasks import Background
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
-from helix_dbos.session.planners.opening import EntryPlanner, new_session, not_theirs, refusal
+from helix_dbos.session.planners.opening import EntryPlanner, new_session, ownership_refusal, refusal
 from helix_dbos.session.turns import CHANGED, last_shown_id
 from helix_dbos.store import loading
 from helix_dbos.store.app_transaction import AppTransaction
@@ -77,7 +77,7 @@ class Entries:
         session_id = await self.session_id_for(entry, transaction)
         if transaction is None and (started := await self._open_without_reading(entry, session_id)):
             return started
-        for _ in range(MAX_RIVALS):
+        for _ in range(MAX_CONFLICTS):
             with before_any_write():
                 window = "all" if entry.rewinds else loading.FOR_A_RUN
                 key = entry.idempotency_key
@@ -194,7 +194,7 @@ def check_not_in_workflow() -> None:
 
 def _repeat(entry: Entry, session: Session, first: KeyedRun) -> Started:
     # A server decides for itself which users may see a session that was to be new.
-    if refused := not_theirs(replace(entry, user_id=None) if entry.must_be_new else entry, session):
+    if refused := ownership_refusal(replace(entry, user_id=None) if entry.must_be_new else entry, session):
         raise refused
     if first.fingerprint != entry.fingerprint:
         raise InvalidInputError(

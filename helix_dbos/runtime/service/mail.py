@@ -17,7 +17,7 @@ from helix_dbos.errors import (
 from helix_dbos.limits import check_seconds
 from helix_dbos.results import RunResult
 from helix_dbos.runtime.engine import functions
-from helix_dbos.runtime.service.committer import MAX_RIVALS, Committer, before_any_write
+from helix_dbos.runtime.service.committer import MAX_CONFLICTS, Committer, before_any_write
 from helix_dbos.runtime.service.entries import Entries, check_not_in_workflow
 from helix_dbos.runtime.service.reads import Reads
 from helix_dbos.runtime.streams.waiters import Waiters
@@ -26,7 +26,12 @@ from helix_dbos.session.effects.runs import OpenRun
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail, check_withdrawal
 from helix_dbos.session.planners.mail import append_commit
-from helix_dbos.session.planners.opening import EntryPlanner, first_mail_commit, new_session, not_theirs
+from helix_dbos.session.planners.opening import (
+    EntryPlanner,
+    first_mail_commit,
+    new_session,
+    ownership_refusal,
+)
 from helix_dbos.store import loading
 from helix_dbos.store import mail as mailboxes
 from helix_dbos.store.app_transaction import AppTransaction
@@ -84,7 +89,7 @@ class Mailboxes:
 
     async def _post(self, address: Entry, mail: Mail, transaction: AppTransaction | None) -> str:
         session_id = address.session_id or ""
-        for _ in range(MAX_RIVALS):
+        for _ in range(MAX_CONFLICTS):
             with before_any_write():
                 found = await mailboxes.find_addressee(transaction or self.db, session_id, mail)
             if found is not None and (first := _checked_repeat(address, found, mail)):
@@ -120,7 +125,7 @@ class Mailboxes:
 
         The agent is not asked whether it can take that turn. If it cannot, the run fails and says why.
         """
-        for _ in range(MAX_RIVALS):
+        for _ in range(MAX_CONFLICTS):
             loaded = await loading.load(self.db, session_id, loading.FOR_A_RUN)
             if loaded is None or (session := loaded.session).running or session.status == "paused":
                 return
@@ -203,7 +208,7 @@ def _checked_repeat(address: Entry, found: Addressee, mail: Mail) -> str | None:
     session = found.session
     if address.must_be_new and not (found.earlier and found.earlier[0] == mail.message.id):
         raise RunStartRejectedError(f"Session '{session.id}' already exists. Send the message again.")
-    refusal: HelixError | None = not_theirs(address, session)
+    refusal: HelixError | None = ownership_refusal(address, session)
     if refusal is None and session.delegated:
         refusal = RunStartRejectedError(
             f"Session '{session.id}' is a sub-agent's, and only its parent drives it. Send to its root session."

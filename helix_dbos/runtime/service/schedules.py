@@ -9,7 +9,7 @@ from helix_dbos.results import Schedule
 from helix_dbos.runtime.tasks import in_thread
 from helix_dbos.session.codec import message_body
 from helix_dbos.session.entry import Entry
-from helix_dbos.session.planners.opening import not_theirs
+from helix_dbos.session.planners.opening import ownership_refusal
 from helix_dbos.session.sizes import SizeCheck
 from helix_dbos.store import loading, schedules
 from helix_dbos.store.database import Database
@@ -31,7 +31,7 @@ class Schedules:
         times = await in_thread(Cron.of, cron, timezone)  # The first check reads every zone's file.
         self._check_sizes(name, entry)
         loaded = await loading.load(self.db, entry.session_id, "none") if entry.session_id else None
-        if loaded is not None and (refused := not_theirs(entry, loaded.session)):
+        if loaded is not None and (refused := ownership_refusal(entry, loaded.session)):
             raise refused
         first = times.next_after(await schedules.now(self.db))
         return await schedules.put(self.db, name, entry, times, first)

@@ -49,7 +49,7 @@ def new_session(entry: Entry, session_id: str) -> Session:
     return session
 
 
-def not_theirs(entry: Entry, session: Session) -> HelixError | None:
+def ownership_refusal(entry: Entry, session: Session) -> HelixError | None:
     """The refusal of an entry that names another tenant, agent or user than the session's."""
     name = f"Session '{session.id}' belongs to"
     if entry.tenant_id not in (None, session.tenant_id):
@@ -69,7 +69,7 @@ def refusal(entry: Entry, session: Session) -> HelixError | None:
     """Why a session that exists cannot take an entry, if it cannot."""
     name = f"Session '{session.id}'"
     if entry.tenant_id not in (None, session.tenant_id) and not entry.must_be_new:
-        return not_theirs(entry, session)  # First, so that another tenant never learns its status.
+        return ownership_refusal(entry, session)  # First, so that another tenant never learns its status.
     if session.running:
         return AgentAlreadyRunningError(
             f"{name} has a run in progress. Wait for its result, or interrupt it."
@@ -77,7 +77,7 @@ def refusal(entry: Entry, session: Session) -> HelixError | None:
     problem = None
     if entry.must_be_new:
         problem = "already exists. Resume it, or choose another id"
-    elif refused := not_theirs(entry, session):
+    elif refused := ownership_refusal(entry, session):
         return refused
     elif session.delegated and not (entry.kind == "retry" and entry.parent):
         problem = "is a sub-agent's, and only its parent drives it. Fork it to go on from there"
