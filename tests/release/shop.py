@@ -70,6 +70,10 @@ async def log():
     return LOG
 
 
+async def tail():
+    return LOG[-300:]
+
+
 @tool(idempotent=True)
 async def work():
     app.ran["work"] += 1
@@ -79,7 +83,7 @@ async def work():
 
 
 PLANS = {
-    **{name: [Call(name, id=name)] for name in ("charge", "remind", "chart", "tidy", "log", "work")},
+    **{name: [Call(name, id=name)] for name in ("charge", "remind", "chart", "tidy", "log", "tail", "work")},
     "refund": [Call("refund", {"order": 7, "amount": 900}, id="first")],
     "refund twice": [
         Call("refund", {"order": 7, "amount": 900}, id="first"),
@@ -123,7 +127,7 @@ def shop(far_url):
     return Agent(
         "shop",
         model=model,
-        tools=[refund, charge, remind, chart, tidy, log, work, remote_agent("far", far_url)],
+        tools=[refund, charge, remind, chart, tidy, log, tail, work, remote_agent("far", far_url)],
         handoffs=[billing],
         budget=budgets,
         compaction=Compaction(max_result_tokens=200, model=summariser),

@@ -51,6 +51,7 @@ async def test_all_that_is_newer_than_the_first_release_reads_back(url, subtests
             results_are_owed_and_parked,
             files_have_their_bytes,
             a_compacted_history_is_whole,
+            a_result_that_was_stored_once_is_in_its_stream,
             an_edit_and_a_handoff_are_on_record,
         )
 
@@ -131,6 +132,11 @@ async def a_compacted_history_is_whole(helix):
     [end] = [chunk for chunk in await all_chunks(helix, "compacted") if chunk.type == "tool_end"]
     assert end.truncated and end.result.startswith(shop.LOG[:50])
     assert (await helix.checkpoints("compacted")).items[-1].kind == "compact"
+
+
+async def a_result_that_was_stored_once_is_in_its_stream(helix):
+    [end] = [chunk for chunk in await all_chunks(helix, "excerpt") if chunk.type == "tool_end"]
+    assert end.result == shop.LOG[-300:]
 
 
 async def an_edit_and_a_handoff_are_on_record(helix):

@@ -94,6 +94,7 @@ async def files_and_summaries(helix):
     await talk(helix, "files", "tidy")
     await talk(helix, "compacted", "log", *(f"{tea} " * 100 for tea in ("Assam", "Sencha", "Oolong")))
     assert await helix.compact("compacted")
+    await talk(helix, "excerpt", "tail")
 
 
 async def edits_and_handoffs(helix):
