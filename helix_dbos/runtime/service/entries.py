@@ -18,6 +18,7 @@ from helix_dbos.runtime.engine import functions
 from helix_dbos.runtime.service.committer import MAX_CONFLICTS, Committer, Started, before_any_write
 from helix_dbos.runtime.service.stops import Stops
 from helix_dbos.runtime.tasks import Background
+from helix_dbos.session.checkpoints import StoredCheckpoint
 from helix_dbos.session.entry import Entry
 from helix_dbos.session.mail import Mail
 from helix_dbos.session.model import Session
@@ -152,12 +153,20 @@ class Entries:
         session.shape = agent.state if agent else None
         planner = EntryPlanner(entry, session, mail=await self._mail_before(entry, session, transaction))
         if entry.rewinds:
-            with before_any_write():
-                checkpoints = await loading.live_checkpoints(
-                    transaction or self.db, session.key, session.version
-                )
-            planner = replace(planner, checkpoints=checkpoints)
+            planner = replace(planner, checkpoints=await self._checkpoints_of(session, transaction))
         return await self.open_planned(planner, transaction)
+
+    async def _checkpoints_of(
+        self, session: Session, transaction: AppTransaction | None
+    ) -> list[StoredCheckpoint]:
+        """A rewind since the session was read would have retired some of them, and the rest would not fit it."""
+        db = transaction or self.db
+        with before_any_write():
+            checkpoints = await loading.live_checkpoints(db, session.key, session.version)
+            now = await loading.load(db, session.id, "none")
+        if now is None or (now.session.key, now.session.version) != (session.key, session.version):
+            raise StaleStateError(f"Session '{session.id}' changed after it was read. Read it again.")
+        return checkpoints
 
     async def open_planned(self, planner: EntryPlanner, transaction: AppTransaction | None) -> Started:
         entry, session = planner.entry, planner.session

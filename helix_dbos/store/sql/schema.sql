@@ -1445,6 +1445,10 @@ DECLARE
     active_run uuid;
 BEGIN
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
+    IF c ? 'unusedKey' THEN  -- A repeat need not wait for the lock. A key that is used meanwhile moves the version.
+        PERFORM FROM agent_runs WHERE session = (c->>'session')::bigint AND idempotency_key = c->>'unusedKey';
+        IF FOUND THEN RETURN 'stale'; END IF;
+    END IF;
     IF c ? 'create' THEN
         INSERT INTO agent_sessions
             (id, agent, tenant_id, user_id, parent, depth, companion, delegated, run_id, status, indexed_version, format)
@@ -1461,9 +1465,6 @@ BEGIN
     refusal := CASE WHEN NOT c ? 'create' THEN agent_refusal_v1(s, c) END;
     IF refusal IS NOT NULL THEN RETURN refusal; END IF;
     IF c ? 'mailbox' AND NOT c ? 'create' AND NOT agent_mailbox_is_v1(s.key, c->'mailbox', c ? 'unheld') THEN RETURN 'mailbox'; END IF;
-    IF c ? 'unusedKey' THEN
-        IF EXISTS (SELECT FROM agent_runs WHERE session = s.key AND idempotency_key = c->>'unusedKey') THEN RETURN 'stale'; END IF;
-    END IF;
 
     s.version := s.version + 1;
     s.due_at := coalesce(s.due_at, s.guarded_due_at);
