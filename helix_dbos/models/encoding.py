@@ -8,6 +8,7 @@ own way, as does every request that a tracer or a middleware may want to read.
 
 import copy
 import inspect
+import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -114,9 +115,20 @@ async def _post_as_bytes(post: Callable[..., Any], sdk: Any, path: str, /, **arg
     if isinstance(body, Mapping) and isinstance(extra, Mapping):
         absent = (sdk.Omit, sdk.NotGiven)
         fields = {name: value for name, value in {**body, **extra}.items() if not isinstance(value, absent)}
-        if (content := _encoded(fields)) is not None:
+        if _has_plain_settings(fields) and (content := _encoded(fields)) is not None:
             arguments |= {"body": None, "content": content, "options": options}
     return await post(path, **arguments)
+
+
+def _has_plain_settings(body: Mapping[str, object]) -> bool:
+    """The SDK refuses a NaN, which orjson would send as `null`. A history is stored JSON, and so has none."""
+    try:
+        json.dumps(
+            [value for name, value in body.items() if name not in ("messages", "input")], allow_nan=False
+        )
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _encoded(value: object) -> bytes | None:

@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
+from helix_dbos import ProviderError
 from helix_dbos.messages import File, Message, Text, ToolCall
 from helix_dbos.models import encoding
 from helix_dbos.models.resolve import resolve_model
@@ -69,6 +70,14 @@ async def test_a_history_of_json_values_goes_to_the_sdk_as_bytes(server, model, 
     server.answer(OK)
     await ask(model, *EXCHANGE, tools=TOOLS)
     assert posts == [True]
+
+
+@both_sdks
+async def test_a_setting_that_is_not_a_number_is_refused_and_not_sent_as_null(server, model):
+    server.answer(OK)
+    with pytest.raises(ProviderError, match="not JSON compliant"):
+        await ask(model, user("Hi"), settings={"extra_body": {"seed": float("nan")}})
+    assert server.requests == []
 
 
 @only("azure")
