@@ -21,7 +21,8 @@ from helix_dbos.docstrings import split_docstring
 from helix_dbos.errors import InvalidInputError
 from helix_dbos.values.shapes import Shape, why_not_json
 
-_CLASS_HINT = re.compile(r"\b[tT]ype\b")
+_CLASS_HINT = re.compile(r"(<class ')?(\w+\.)?[tT]ype\b")
+"""The beginning of `type`, `type[X]` or `typing.Type[X]` as text, whether or not the hint was quoted."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,11 @@ def receiver_of(function: Callable[..., Any]) -> str | None:
             return "self"
         case [inspect.Parameter(name="cls", annotation=hint), *_]:
             # A static method's `cls: str` is a parameter like any other.
-            return "cls" if hint is inspect.Parameter.empty or _CLASS_HINT.search(str(hint)) else None
+            return (
+                "cls"
+                if hint is inspect.Parameter.empty or _CLASS_HINT.match(str(hint).lstrip("'\""))
+                else None
+            )
     return None
 
 

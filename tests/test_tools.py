@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Annotated, Optional
+from typing import Annotated, Literal, Optional
 
 import pytest
 from pydantic import BaseModel, Field
@@ -87,7 +87,7 @@ def test_class_and_static_methods_make_tools_under_either_order_of_decorators(ow
 def test_a_parameter_named_cls_is_the_models_unless_it_takes_a_class():
     class Page:
         @staticmethod
-        def find(cls: str):
+        def find(cls: Literal["header", "type"]):
             return cls
 
         @classmethod
