@@ -8,7 +8,9 @@ from benchmarks.report import number
 from benchmarks.results import Results
 
 _PANELS = (
-    ("CPU per tool step, ms: Python, then Postgres", "serial", ("step.cpu_ms", "step.postgres_ms")),
+    ("CPU per step through the OpenAI SDK, ms: Python, then Postgres", "sdk", ("cpu_ms", "postgres_ms")),
+    ("CPU per step of 300 through it, ms: Python, then Postgres", "sdk_long", ("cpu_ms", "postgres_ms")),
+    ("CPU per step on a fake model, ms: Python, then Postgres", "serial", ("step.cpu_ms", "step.postgres_ms")),
     ("CPU per chat turn, ms: Python, then Postgres", "serial", ("turn.cpu_ms", "turn.postgres_ms")),
     ("Steps a second in 200 sessions (more is better)", "concurrent", ("steps_per_second",)),
     ("Bytes stored per 1 KB step", "serial", ("step.stored_bytes",)),
@@ -20,7 +22,8 @@ _OUR_SHADES, _OTHER_SHADES = ("#0b6bcb", "#8fc0f0"), ("#6b7480", "#c6ccd3")
 
 
 def _panel(results: Results, title: str, section: str, figures: tuple[str, ...]) -> Iterator[str]:
-    bars = {peer: [results.median(section, peer, figure) for figure in figures] for peer in _SHOWN}
+    peers = [peer for peer in _SHOWN if peer in results.subjects(section)]
+    bars = {peer: [results.median(section, peer, figure) for figure in figures] for peer in peers}
     scale = _BAR / max(map(sum, bars.values()))
     yield f'<text x="12" y="24" font-weight="bold">{title}</text>'
     for row, (peer, values) in enumerate(bars.items()):
@@ -34,7 +37,7 @@ def _panel(results: Results, title: str, section: str, figures: tuple[str, ...])
 
 def chart(results: Results) -> str:
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _WIDTH} {2 * _HEIGHT}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _WIDTH} {len(_PANELS) // 2 * _HEIGHT}" role="img" '
         'font-family="sans-serif" font-size="12.5" fill="#1c2128">',
         "<title>helix-dbos beside the durable peers and the floor</title>",
         '<rect width="100%" height="100%" fill="#fff"/>',

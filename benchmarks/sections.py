@@ -168,7 +168,7 @@ SECTIONS: dict[str, Callable[[Lab], Trials]] = {
     "retained": lambda lab: lab.compare("workloads:retained", [OURS, FLOOR], 1, steps=1000),
     "length": _length,
     "sdk": partial(_through_sdk, [OURS, FASTEST, "pydantic-ai", "openai-agents"], sdk="openai", steps=30),
-    "sdk_long": partial(_through_sdk, [OURS, FASTEST], sdk="openai", steps=300),
+    "sdk_long": partial(_through_sdk, [OURS, FASTEST, "pydantic-ai"], sdk="openai", steps=300),
     "sdk_anthropic": partial(_through_sdk, [OURS, FASTEST], sdk="anthropic", steps=300),
     "replicas": _replicas,
     "streaming": _streaming,
