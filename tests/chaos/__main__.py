@@ -36,8 +36,7 @@ def main(keep_logs, **options):
     folder = Path(tempfile.mkdtemp(prefix="helix-chaos-"))
     plan = Plan(**options)
     click.echo(f"Dealing {plan.goal:,} faults with seed {plan.seed}. Logs are in {folder}")
-    with click.progressbar(length=plan.goal, show_pos=True) as bar:
-        report = asyncio.run(run_chaos(plan, folder, lambda fired: bar.update(fired - bar.pos)))
+    report = asyncio.run(run_chaos(plan, folder, click.echo))
     for line in (*lines_of(report), *report.problems[:_SHOWN]):
         click.echo(line)
     if report.problems:

@@ -25,6 +25,9 @@ _UNFINISHED = """
     UNION ALL SELECT 1 FROM helix.agent_results
 """
 _SECONDS_TO_REST = 300
+_PROGRESS_SECONDS = 20
+_POOL_SIZE = 4
+"""A pool replaces all its connections when it loses one, so a large pool would spend the run on logins."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +36,12 @@ class Plan:
 
     seed: int = 1
     goal: int = 100_000
-    chance: float = 0.5
+    chance: float = 0.8
     """That a write is struck. Other statements get a share of it."""
     replicas: int = 3
-    customers: int = 40
+    customers: int = 80
     faults: tuple[str, ...] = FAULTS
-    spacing: int = 1000
+    spacing: int = 1500
     """Faults on statements between two on processes. By the clock, a slow machine would always be down."""
     failover_after: float = 2.0
     pace: float = 0.3
@@ -57,11 +60,11 @@ class Report:
     problems: list[str]
 
 
-async def run_chaos(plan, folder, show_progress=lambda fired: None):
+async def run_chaos(plan, folder, show_progress=print):
     """The replicas' logs are left in `folder`."""
     storm, lease = Storm(plan.chance), plan.failover_after
     options = {"failover_after": lease, "drain_timeout": lease / 4, "database_timeout": 2 * lease}
-    options |= {"pace": plan.pace, "goes_on": 0.35, "breaks": 0.02}
+    options |= {"pool_size": _POOL_SIZE, "pace": plan.pace, "goes_on": 0.35, "breaks": 0.02}
     async with Cluster(folder, storm, plan.replicas, **options) as cluster:
         chaos, began = _Chaos(plan, cluster, storm), time.monotonic()
         await chaos.run(show_progress)
@@ -98,7 +101,7 @@ class _Chaos:
     def lacking(self):
         """What has still to happen."""
         if (fired := self._storm.fired_in_runs) < self._plan.goal:
-            return [f"only {fired} faults have fired"]
+            return [f"only {fired:,} faults have fired"]
         if waiting := [fault for fault in self._plan.faults if not self.nemesis.dealt[fault]]:
             return waiting
         if not self._cluster.is_upgraded:
@@ -109,13 +112,15 @@ class _Chaos:
         return unused + figures.never_struck(self._storm.fired)
 
     async def _await_goal(self, show_progress):
-        deadline = time.monotonic() + self._plan.max_seconds
-        while time.monotonic() < deadline:
-            await asyncio.sleep(1)
-            show_progress(self._storm.fired_in_runs)
+        began, shown = time.monotonic(), 0
+        while (seconds := time.monotonic() - began) < self._plan.max_seconds:
             with suppress(psycopg.OperationalError):
-                if not await asyncio.to_thread(self.lacking):
+                if not (lacking := await asyncio.to_thread(self.lacking)):
                     return
+                if seconds >= shown + _PROGRESS_SECONDS:
+                    shown = seconds
+                    show_progress(f"After {seconds:.0f} s, not done: {', '.join(lacking)}")
+            await asyncio.sleep(1)
 
     async def _serve_customers(self):
         while not self._is_over:

@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 from helix_dbos.store.location import parameters_of
 from helix_dbos.testing import CuttingProxy
@@ -67,8 +67,7 @@ class StormProxy(CuttingProxy):
         super().__init__(route())
 
     async def _connect(self):
-        target = parameters_of(self._route())
-        self._target = target["host"], int(target["port"])
+        self._target = _address_of(self._route())
         return await super()._connect()
 
     def _link(self, client, server):
@@ -83,6 +82,13 @@ class StormProxy(CuttingProxy):
         if random.random() >= share * self._storm.chance:
             return None
         return _Strike(self._storm.choose_kind(request), request, partial(self._storm.count, purpose))
+
+
+@cache
+def _address_of(url):
+    """Each fault brings new connections, and parsing a URL costs more than opening one."""
+    parameters = parameters_of(url)
+    return parameters["host"], int(parameters["port"])
 
 
 class _StormLink(Link):
