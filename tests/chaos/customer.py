@@ -36,13 +36,15 @@ _TURNS = 5
 class Customer:
     """One with a basic agent uses both releases, until it sends mail. The first release cannot read it after that."""
 
-    def __init__(self, cluster, name):
+    def __init__(self, cluster, seed, number):
+        name = f"c{seed}-{number}"
         self._chance = chance = random.Random(name)
         self._cluster = cluster
-        self._is_full = cluster.is_upgraded and chance.random() < 0.75
+        # The kinds of customer take turns, so that even a short run soon has one of each.
+        self._is_full = cluster.is_upgraded and number % 4 != 3
         self._may_use_old = not self._is_full
         self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
-        self._id = f"{app.THRIFTY}-{name}" if self._is_full and chance.random() < 0.15 else name
+        self._id = f"{app.THRIFTY}-{name}" if self._is_full and number % 8 == 0 else name
         self._said = 0
         self._http = httpx.AsyncClient(trust_env=False, verify=False)
         self.told = Conversation(self._id, reported=cluster.is_upgraded)
@@ -51,10 +53,12 @@ class Customer:
         self.problems = []
 
     async def converse(self, is_over):
+        """One that began before the upgrade ends soon after it, to make room for those with every feature."""
+        was_upgraded = self._cluster.is_upgraded
         try:
             for _ in range(_TURNS):
                 result = await asyncio.wait_for(self._turn(), TURN_SECONDS)
-                if result.status == "failed" or is_over():
+                if result.status == "failed" or is_over() or self._cluster.is_upgraded != was_upgraded:
                     break
             await asyncio.wait_for(self._last_turn(), TURN_SECONDS)
         except TimeoutError:

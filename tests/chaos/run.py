@@ -124,7 +124,7 @@ class _Chaos:
 
     async def _serve_customers(self):
         while not self._is_over:
-            customer = Customer(self._cluster, f"c{self._plan.seed}-{len(self.customers)}")
+            customer = Customer(self._cluster, self._plan.seed, len(self.customers))
             self.customers.append(customer)
             await customer.converse(lambda: self._is_over)
 
