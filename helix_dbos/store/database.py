@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NoReturn, Protocol, TypeAlias
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -147,6 +147,12 @@ async def query(db: Queryable, action: str, statement: str, /, **parameters: obj
     raise AssertionError("unreachable")
 
 
+async def _cancel_again() -> NoReturn:
+    """Raise a cancellation that the driver has swallowed. Without it, a loop that retries would never end."""
+    await asyncio.sleep(0)  # An anyio scope catches only its own cancellation, and repeats that here.
+    raise asyncio.CancelledError
+
+
 def _connection_class(login: Login) -> type[psycopg.AsyncConnection[Row]]:
     """The pool's only way to let someone else open its connections."""
 
@@ -203,6 +209,18 @@ class Database:
         return self.timeout + size / _SLOWEST_BYTES_PER_SECOND
 
     async def execute(self, statement: str, parameters: Parameters) -> list[Row]:
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        try:
+            return await self._execute(statement, parameters)
+        except DriverFailure:
+            # A failure can take the place of a cancellation: in a pool that closes, and in early psycopg 3.3.
+            if task.cancelling() > cancellations:
+                await _cancel_again()
+            raise
+
+    async def _execute(self, statement: str, parameters: Parameters) -> list[Row]:
         connection = await self._take()
         try:
             with deadline(connection, self.allowance(parameters)):
@@ -244,8 +262,7 @@ class Database:
         # On Python 3.11, the pool swallows a cancellation that comes at the same moment as a connection.
         if task.cancelling() > cancellations:
             await self._pool.putconn(connection)
-            await asyncio.sleep(0)  # An anyio scope catches only its own cancellation, and repeats that here.
-            raise asyncio.CancelledError
+            await _cancel_again()
         return connection
 
     async def _give_back(self, connection: psycopg.AsyncConnection[Row]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -14,7 +15,7 @@ from helix_dbos import Helix, QueueLimits, ToolContext, migrate, tool
 from helix_dbos.runtime.calls import transactional
 from helix_dbos.runtime.run import journal
 from helix_dbos.store import sending
-from helix_dbos.store.database import Database
+from helix_dbos.store.database import Database, DriverFailure
 from helix_dbos.store.location import sqlalchemy_url_of
 from helix_dbos.store.login import Login
 from tests.support.agents import agent_calling, tool_rows
@@ -112,6 +113,41 @@ async def test_a_wait_for_a_connection_can_be_cancelled_just_as_one_comes_free(u
     await eventually(waiting.cancelled)
     assert len(await db.execute("SELECT 1 AS one", {})) == 1
     await db.close()
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_a_wait_for_a_connection_can_be_cancelled_just_as_the_pool_closes(proxy, turns):
+    async def ask_for_ever():
+        with suppress(DriverFailure):
+            await db.execute("SELECT", {})
+        await asyncio.Event().wait()
+
+    proxy.black_hole_all()
+    db = Database(Login(proxy.url), "helix")
+    await db.open()
+    waiting = asyncio.create_task(ask_for_ever())
+    await eventually(lambda: db._pool.get_stats()["requests_waiting"])
+    await db.close()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    waiting.cancel()
+    await asyncio.wait([waiting], timeout=3)
+    assert waiting.cancelled()
+
+
+async def test_a_statement_stays_cancelled_if_it_then_loses_its_connection(proxy):
+    """psycopg 3.3.2 raises the failure. A loop would take that for an outage, and its process would never exit."""
+    db = Database(Login(proxy.url), "helix")
+    await db.open()
+    swallowed = proxy.black_hole(b"unanswered")
+    asking = asyncio.create_task(db.execute("SELECT 'unanswered'", {}))
+    await swallowed.wait_async()
+    asking.cancel()
+    await asyncio.sleep(0)  # The driver gets the cancellation, and waits for the server to end the statement.
+    proxy.restore()
+    await asyncio.gather(asking, return_exceptions=True)
+    await db.close()
+    assert asking.cancelled()
 
 
 class Hog:
