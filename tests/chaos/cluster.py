@@ -23,6 +23,8 @@ from tests.support.waiting import eventually
 _POOLER = {"default_pool_size": 60, "max_client_conn": 900, "listen_backlog": 1024, "server_login_retry": 0.2}
 _TAKEOVERS = "SELECT coalesce(sum(claims - 1), 0) FROM helix.agent_runs WHERE claims > 1"
 _PATIENCE = 300
+_GRACE_SECONDS = 120
+_FIRST_RELEASE_GRACE_SECONDS = 15
 _SECONDS_TO_RECONNECT = 2
 
 
@@ -62,9 +64,7 @@ class Slot:
         """Start the next replica, and then shut the last one down."""
         last = self.replica
         await self.start(old=old)
-        last.terminate()
-        await last.exited(_PATIENCE)
-        self._cluster.note_end(last, killed=False)
+        await self._cluster.retire(last)
 
     def kill(self):
         self.address = None  # Another program may take the port.
@@ -85,6 +85,7 @@ class Cluster:
         """A `Helix` in this process, for the verbs that have no route. It is there once the cluster is upgraded."""
         self._storm = storm
         self._size = size
+        self._hung = []
         self._takeovers = 0
         self._one_outage = asyncio.Lock()
         self._is_away = False
@@ -160,15 +161,28 @@ class Cluster:
             [(self._takeovers,)] = await asyncio.to_thread(execute, self.url, _TAKEOVERS)
         return self._takeovers
 
+    async def retire(self, replica):
+        """Shut a replica down, and kill it if it does not end.
+
+        The first release may never end if it loses a connection as it closes. In this release that is a problem.
+        """
+        is_old = replica.pid in self.old_pids
+        replica.terminate()
+        try:
+            await replica.exited(_FIRST_RELEASE_GRACE_SECONDS if is_old else _GRACE_SECONDS)
+        except AssertionError:
+            replica.kill()
+            self._hung += [] if is_old else [replica]
+            self.note_end(replica, killed=True)
+        else:
+            self.note_end(replica, killed=False)
+
     async def shut_down(self):
-        for slot in self.slots:
-            slot.replica.terminate()
-        for slot in self.slots:
-            await slot.replica.exited(_PATIENCE)
+        await asyncio.gather(*(self.retire(slot.replica) for slot in self.slots))
 
     def problems(self):
-        """Replicas that opened, and then ended other than by a kill or a clean shutdown."""
-        return [
+        """Replicas that did not end when told to, or that ended other than by a kill or a clean shutdown."""
+        return [f"exit: replica {each.pid} did not shut down: {each.log[-500:]}" for each in self._hung] + [
             f"exit: replica {each.pid} ended with {each.returncode}: {each.log[-500:]}"
             for each in self.replicas.started
             if each.has_opened and each.returncode not in (None, 0, -signal.SIGKILL)

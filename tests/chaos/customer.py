@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from datetime import timedelta
 
@@ -51,16 +52,17 @@ class Customer:
         self.did = Counter()
         self.errors = Counter()
         self.problems = []
+        self.longest_turn = 0
 
     async def converse(self, is_over):
         """One that began before the upgrade ends soon after it, to make room for those with every feature."""
         was_upgraded = self._cluster.is_upgraded
         try:
             for _ in range(_TURNS):
-                result = await asyncio.wait_for(self._turn(), TURN_SECONDS)
+                result = await self._timed(self._turn())
                 if result.status == "failed" or is_over() or self._cluster.is_upgraded != was_upgraded:
                     break
-            await asyncio.wait_for(self._last_turn(), TURN_SECONDS)
+            await self._timed(self._last_turn())
         except TimeoutError:
             self.problems.append(f"stranded: session {self._id}: a turn took over {TURN_SECONDS} s")
         except Exception as error:
@@ -68,6 +70,13 @@ class Customer:
             self.problems.append(f"{kind}: session {self._id}: {error!r}, from {error.__cause__!r}")
         finally:
             await self._http.aclose()
+
+    async def _timed(self, turn):
+        began = time.monotonic()
+        try:
+            return await asyncio.wait_for(turn, TURN_SECONDS)
+        finally:
+            self.longest_turn = max(self.longest_turn, time.monotonic() - began)
 
     async def _turn(self):
         chance = self._chance

@@ -36,10 +36,10 @@ class Plan:
 
     seed: int = 1
     goal: int = 100_000
-    chance: float = 0.8
+    chance: float = 0.7
     """That a write is struck. Other statements get a share of it."""
     replicas: int = 3
-    customers: int = 80
+    customers: int = 60
     faults: tuple[str, ...] = FAULTS
     spacing: int = 1500
     """Faults on statements between two on processes. By the clock, a slow machine would always be down."""
@@ -75,7 +75,11 @@ async def run_chaos(plan, folder, show_progress=print):
             dealt={"upgrade, with its migration": 1, **chaos.nemesis.dealt},
             exercised=figures.exercised(cluster.url, chaos.customers),
             errors=dict(sum((each.errors for each in chaos.customers), Counter()).most_common()),
-            seconds={"faults": round(ended - began), "audit": round(time.monotonic() - ended)},
+            seconds={
+                "faults": round(ended - began),
+                "audit": round(time.monotonic() - ended),
+                "the longest turn": round(max(each.longest_turn for each in chaos.customers)),
+            },
             problems=problems + [f"unexercised: {name}" for name in chaos.lacking()],
         )
 

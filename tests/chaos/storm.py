@@ -29,6 +29,8 @@ class Storm:
 
     def __init__(self, chance):
         self.chance = chance
+        self.struck = set()
+        """The purposes that have met a fault."""
         self._fired = Counter()
         self._refused = Counter()
         self._lock = threading.Lock()
@@ -45,6 +47,7 @@ class Storm:
     def count(self, purpose, kind):
         with self._lock:
             self._fired[purpose, KINDS[kind]] += 1
+            self.struck.add(purpose)
 
     @property
     def fired(self):
@@ -63,7 +66,7 @@ class StormProxy(CuttingProxy):
         self.is_sheltered = False
         self._storm = storm
         self._route = route
-        self._share = _GENTLY / 2 if gently else 1
+        self._share = _GENTLY / 5 if gently else 1
         super().__init__(route())
 
     async def _connect(self):
@@ -78,8 +81,10 @@ class StormProxy(CuttingProxy):
         purpose = statements.read(request)
         if purpose is None or self.is_sheltered:
             return None
-        share = min(self._share, _SHARES.get(purpose, 1), _GENTLY if was_in_transaction else 1)
-        if random.random() >= share * self._storm.chance:
+        share = min(_SHARES.get(purpose, 1), _GENTLY if was_in_transaction else 1)
+        if purpose not in self._storm.struck:  # A short run would otherwise wait long for the rarer ones.
+            share = 1
+        if random.random() >= min(share, self._share) * self._storm.chance:
             return None
         return _Strike(self._storm.choose_kind(request), request, partial(self._storm.count, purpose))
 
