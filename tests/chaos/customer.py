@@ -18,7 +18,10 @@ from tests.chaos.provider import file_named
 from tests.faults import workload
 from tests.faults.audit import FAR_OFF
 
-TURN_SECONDS = 300
+STANDSTILL_SECONDS = 300
+"""A turn is stranded once its stream has brought nothing new for this long."""
+TURN_SECONDS = 1200
+"""It is also stranded if it never ends. A sound one can be several runs, with many faults on each write."""
 DEEDS = (
     "steered messages",
     "queued messages",
@@ -47,6 +50,7 @@ class Customer:
         self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
         self._id = f"{app.THRIFTY}-{name}" if self._is_full and number % 8 == 0 else name
         self._said = 0
+        self._standstill = None
         self._http = httpx.AsyncClient(trust_env=False, verify=False)
         self.told = Conversation(self._id, reported=cluster.is_upgraded)
         self.did = Counter()
@@ -64,7 +68,8 @@ class Customer:
                     break
             await self._timed(self._last_turn())
         except TimeoutError:
-            self.problems.append(f"stranded: session {self._id}: a turn took over {TURN_SECONDS} s")
+            why = "stood still" if self._standstill.expired() else f"took over {TURN_SECONDS} s"
+            self.problems.append(f"stranded: session {self._id}: a turn {why}")
         except Exception as error:
             kind = "untyped" if is_untyped(error) else "refused"
             self.problems.append(f"{kind}: session {self._id}: {error!r}, from {error.__cause__!r}")
@@ -74,7 +79,8 @@ class Customer:
     async def _timed(self, turn):
         began = time.monotonic()
         try:
-            return await asyncio.wait_for(turn, TURN_SECONDS)
+            async with asyncio.timeout(TURN_SECONDS), asyncio.timeout(STANDSTILL_SECONDS) as self._standstill:
+                return await turn
         finally:
             self.longest_turn = max(self.longest_turn, time.monotonic() - began)
 
@@ -226,6 +232,8 @@ class Customer:
         cursor = heard[-1].sequence if heard else 0
         async for chunk in client.stream(self._id, from_sequence=cursor, run_id=status.run_id):
             heard.append(chunk)
+            if not self._standstill.expired():
+                self._standstill.reschedule(asyncio.get_running_loop().time() + STANDSTILL_SECONDS)
         now = status if status.result else await client.status(self._id)
         return now.result if now.run_id == status.run_id else None
 
