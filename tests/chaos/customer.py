@@ -48,7 +48,7 @@ class Customer:
         self._is_full = cluster.is_upgraded and number % 4 != 3
         self._may_use_old = not self._is_full
         self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
-        self._id = f"{app.THRIFTY}-{name}" if self._is_full and number % 8 == 0 else name
+        self._id = f"{app.THRIFTY}-{name}" if self._is_full and number % 6 == 0 else name
         self._said = 0
         self._standstill = None
         self._http = httpx.AsyncClient(trust_env=False, verify=False)
