@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from datetime import timedelta
 
@@ -17,7 +18,10 @@ from tests.chaos.provider import file_named
 from tests.faults import workload
 from tests.faults.audit import FAR_OFF
 
-TURN_SECONDS = 300
+STANDSTILL_SECONDS = 300
+"""A turn is stranded once its stream has brought nothing new for this long."""
+TURN_SECONDS = 1200
+"""It is also stranded if it never ends. A sound one can be several runs, with many faults on each write."""
 DEEDS = (
     "steered messages",
     "queued messages",
@@ -36,34 +40,49 @@ _TURNS = 5
 class Customer:
     """One with a basic agent uses both releases, until it sends mail. The first release cannot read it after that."""
 
-    def __init__(self, cluster, name):
+    def __init__(self, cluster, seed, number):
+        name = f"c{seed}-{number}"
         self._chance = chance = random.Random(name)
         self._cluster = cluster
-        self._is_full = cluster.is_upgraded and chance.random() < 0.75
+        # The kinds of customer take turns, so that even a short run soon has one of each.
+        self._is_full = cluster.is_upgraded and number % 4 != 3
         self._may_use_old = not self._is_full
         self._agent = chance.choice(app.FULL_AGENTS if self._is_full else app.BASIC_AGENTS)
-        self._id = f"{app.THRIFTY}-{name}" if self._is_full and chance.random() < 0.15 else name
+        self._id = f"{app.THRIFTY}-{name}" if self._is_full and number % 6 == 0 else name
         self._said = 0
+        self._standstill = None
         self._http = httpx.AsyncClient(trust_env=False, verify=False)
         self.told = Conversation(self._id, reported=cluster.is_upgraded)
         self.did = Counter()
         self.errors = Counter()
         self.problems = []
+        self.longest_turn = 0
 
     async def converse(self, is_over):
+        """One that began before the upgrade ends soon after it, to make room for those with every feature."""
+        was_upgraded = self._cluster.is_upgraded
         try:
             for _ in range(_TURNS):
-                result = await asyncio.wait_for(self._turn(), TURN_SECONDS)
-                if result.status == "failed" or is_over():
+                result = await self._timed(self._turn())
+                if result.status == "failed" or is_over() or self._cluster.is_upgraded != was_upgraded:
                     break
-            await asyncio.wait_for(self._last_turn(), TURN_SECONDS)
+            await self._timed(self._last_turn())
         except TimeoutError:
-            self.problems.append(f"stranded: session {self._id}: a turn took over {TURN_SECONDS} s")
+            why = "stood still" if self._standstill.expired() else f"took over {TURN_SECONDS} s"
+            self.problems.append(f"stranded: session {self._id}: a turn {why}")
         except Exception as error:
             kind = "untyped" if is_untyped(error) else "refused"
             self.problems.append(f"{kind}: session {self._id}: {error!r}, from {error.__cause__!r}")
         finally:
             await self._http.aclose()
+
+    async def _timed(self, turn):
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(TURN_SECONDS), asyncio.timeout(STANDSTILL_SECONDS) as self._standstill:
+                return await turn
+        finally:
+            self.longest_turn = max(self.longest_turn, time.monotonic() - began)
 
     async def _turn(self):
         chance = self._chance
@@ -213,6 +232,8 @@ class Customer:
         cursor = heard[-1].sequence if heard else 0
         async for chunk in client.stream(self._id, from_sequence=cursor, run_id=status.run_id):
             heard.append(chunk)
+            if not self._standstill.expired():
+                self._standstill.reschedule(asyncio.get_running_loop().time() + STANDSTILL_SECONDS)
         now = status if status.result else await client.status(self._id)
         return now.result if now.run_id == status.run_id else None
 

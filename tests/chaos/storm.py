@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 from helix_dbos.store.location import parameters_of
 from helix_dbos.testing import CuttingProxy
@@ -29,6 +29,8 @@ class Storm:
 
     def __init__(self, chance):
         self.chance = chance
+        self.struck = set()
+        """The purposes that have met a fault."""
         self._fired = Counter()
         self._refused = Counter()
         self._lock = threading.Lock()
@@ -45,6 +47,7 @@ class Storm:
     def count(self, purpose, kind):
         with self._lock:
             self._fired[purpose, KINDS[kind]] += 1
+            self.struck.add(purpose)
 
     @property
     def fired(self):
@@ -63,12 +66,11 @@ class StormProxy(CuttingProxy):
         self.is_sheltered = False
         self._storm = storm
         self._route = route
-        self._share = _GENTLY / 2 if gently else 1
+        self._share = _GENTLY / 5 if gently else 1
         super().__init__(route())
 
     async def _connect(self):
-        target = parameters_of(self._route())
-        self._target = target["host"], int(target["port"])
+        self._target = _address_of(self._route())
         return await super()._connect()
 
     def _link(self, client, server):
@@ -79,10 +81,19 @@ class StormProxy(CuttingProxy):
         purpose = statements.read(request)
         if purpose is None or self.is_sheltered:
             return None
-        share = min(self._share, _SHARES.get(purpose, 1), _GENTLY if was_in_transaction else 1)
-        if random.random() >= share * self._storm.chance:
+        share = min(_SHARES.get(purpose, 1), _GENTLY if was_in_transaction else 1)
+        if purpose not in self._storm.struck:  # A short run would otherwise wait long for the rarer ones.
+            share = 1
+        if random.random() >= min(share, self._share) * self._storm.chance:
             return None
         return _Strike(self._storm.choose_kind(request), request, partial(self._storm.count, purpose))
+
+
+@cache
+def _address_of(url):
+    """Each fault brings new connections, and parsing a URL costs more than opening one."""
+    parameters = parameters_of(url)
+    return parameters["host"], int(parameters["port"])
 
 
 class _StormLink(Link):
