@@ -16,6 +16,7 @@ _STORED = {
     "runs taken over": "helix.agent_runs WHERE claims > 1",
     "writes voided by a read-back": "helix.agent_checkpoints WHERE kind = 'void'",
     "transactional effects": "effects",
+    "results stored once": "helix.agent_chunk_rows WHERE excerpt IS NOT NULL",
     "sub-agents": "helix.agent_sessions WHERE parent IS NOT NULL AND companion IS NULL",
     "companions": "helix.agent_sessions WHERE companion IS NOT NULL",
     "companions' notices": "helix.agent_facts WHERE kind = 'notice'",

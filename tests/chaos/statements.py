@@ -23,8 +23,8 @@ _PURPOSES = {
     "tools' transactions": r"^INSERT INTO effects|pg_terminate_backend|^SET CONSTRAINTS",
     UPKEEP: r"agent_replicas|SKIP LOCKED|NOWAIT|AS number|WHERE owner = \$|due_at <= now|NOT announced|pg_class",
     DBOS: r"(INSERT INTO|UPDATE) \S+workflow_(status|input)|\.operation_outputs",
-    "stream reads": r"string_agg\(body",
-    "session reads": r"(?i)^(SELECT|WITH).*(\.id|\bid|\bkey|\bsession|\bparent) = (CAST\()?\$",
+    "stream reads": r"string_agg\((body|CASE WHEN excerpt)",
+    "session reads": r"(?i)agent_load_v|^(SELECT|WITH).*(\.id|\bid|\bkey|\bsession|\bparent) = (CAST\()?\$",
 }
 OF_RUNS = [purpose for purpose in _PURPOSES if purpose != UPKEEP]
 

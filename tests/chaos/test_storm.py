@@ -38,3 +38,15 @@ def test_the_counts_are_what_the_client_and_the_server_saw(url, sql):
 )
 def test_a_poll_does_not_count_as_a_statement_of_a_run(file, name):
     assert purpose_of(re.sub(r"%\(\w+\)s", "$1", load_queries(file)[name]).encode()) == UPKEEP
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "purpose"),
+    [
+        ("writes", "commit", "commits"),
+        ("loading", "session", "session reads"),
+        ("stream_log", "read", "stream reads"),
+    ],
+)
+def test_the_commonest_statements_of_a_run_are_recognised(file, name, purpose):
+    assert purpose_of(re.sub(r"%\(\w+\)s", "$1", load_queries(file)[name]).encode()) == purpose

@@ -50,6 +50,8 @@ async def work(ctx, name):
         ctx.send(reminder(ctx.tool_call_id))
     if name == "wait":
         return helix_dbos.WaitFor(signal_key(ctx.session_id, sum(ctx.tool_call_id.encode())))
+    if name == "lookup":  # Long enough to be stored only once, so that the audit of streams checks that too.
+        return f"{name} done for {ctx.tool_call_id}".ljust(220, ".")
     return f"{name} done"
 
 
