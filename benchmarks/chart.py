@@ -10,7 +10,11 @@ from benchmarks.results import Results
 _PANELS = (
     ("CPU per step through the OpenAI SDK, ms: Python, then Postgres", "sdk", ("cpu_ms", "postgres_ms")),
     ("CPU per step of 300 through it, ms: Python, then Postgres", "sdk_long", ("cpu_ms", "postgres_ms")),
-    ("CPU per step on a fake model, ms: Python, then Postgres", "serial", ("step.cpu_ms", "step.postgres_ms")),
+    (
+        "CPU per step on a fake model, ms: Python, then Postgres",
+        "serial",
+        ("step.cpu_ms", "step.postgres_ms"),
+    ),
     ("CPU per chat turn, ms: Python, then Postgres", "serial", ("turn.cpu_ms", "turn.postgres_ms")),
     ("Steps a second in 200 sessions (more is better)", "concurrent", ("steps_per_second",)),
     ("Bytes stored per 1 KB step", "serial", ("step.stored_bytes",)),

@@ -9,10 +9,10 @@ from functools import partial
 from helix_dbos.models import Model
 from helix_dbos.runtime.agents import LoadedAgent
 from helix_dbos.runtime.features.money.budgets import Allowance
-from helix_dbos.runtime.features.money.estimates import Typical
-from helix_dbos.runtime.features.money.holding import Holding
+from helix_dbos.runtime.features.money.estimates import Estimator
+from helix_dbos.runtime.features.money.finding import BudgetFinder
 from helix_dbos.runtime.features.money.meter import Meter
-from helix_dbos.runtime.features.money.reserving import Reserving
+from helix_dbos.runtime.features.money.reserving import Reserver
 from helix_dbos.runtime.run.scope import Scope
 from helix_dbos.runtime.settings import Settings
 from helix_dbos.runtime.tasks import Background, logged, through_outages
@@ -29,17 +29,17 @@ class Billing:
     ) -> None:
         self._db = db
         self._prices = settings.prices
-        self._holding = Holding(db, agents, settings.deps)
+        self._finder = BudgetFinder(db, agents, settings.deps)
         self._background = background
-        self._typical = Typical()
-        self._reserving = Reserving(db, background)
+        self._estimator = Estimator()
+        self._reserver = Reserver(db, background)
 
     def plug_in(self, scope: Scope) -> None:
         session, bills = scope.session, _RunBills(self, scope)
         meter = Meter(agent=scope.agent.name, prices=self._prices, record=bills.record)
         scope.stages.wrap_model.append(partial(bills.before_request, meter))
         scope.stages.let_go.append(bills.let_go)
-        if self._holding.may_have_budgets(session):
+        if self._finder.may_have_budgets(session):
             scope.stages.begin_run.append(partial(self._hold_to_budgets, meter, session, bills.lease))
 
     @asynccontextmanager
@@ -59,14 +59,14 @@ class Billing:
                 await asyncio.wait(writes, timeout=self._db.timeout)
 
     async def _hold_to_budgets(self, meter: Meter, session: Session, owner: Lease | None) -> None:
-        if budgets := await self._holding.budgets_of(session):
+        if budgets := await self._finder.budgets_of(session):
             meter.allowance = Allowance(
                 budgets=budgets,
                 agent=meter.agent,
                 owner=owner,
                 prices=self._prices,
-                typical=self._typical,
-                reserving=self._reserving,
+                estimator=self._estimator,
+                reserver=self._reserver,
             )
 
     def store(

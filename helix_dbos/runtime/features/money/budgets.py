@@ -11,8 +11,8 @@ from helix_dbos.limits import Usage
 from helix_dbos.models import ModelRequest
 from helix_dbos.models.prices import Prices
 from helix_dbos.money import Budget
-from helix_dbos.runtime.features.money.estimates import Typical
-from helix_dbos.runtime.features.money.reserving import Reserving
+from helix_dbos.runtime.features.money.estimates import Estimator
+from helix_dbos.runtime.features.money.reserving import Reserver
 from helix_dbos.runtime.features.usage_limits import no_price
 from helix_dbos.store.ledger import Reservation, Verdict
 from helix_dbos.store.ownership import Lease
@@ -32,8 +32,8 @@ class Allowance:
     agent: str
     owner: Lease | None
     prices: Prices
-    typical: Typical
-    reserving: Reserving
+    estimator: Estimator
+    reserver: Reserver
 
     async def reserve(
         self, request_id: str, model: str, request: ModelRequest, give_back: Callable[[], None]
@@ -41,7 +41,7 @@ class Allowance:
         """Wait while only other requests' reservations are in the way, since they may well cost less."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            expected, certain = self.typical.expected(self._kind(model), request)
+            expected, certain = self.estimator.expected(self._kind(model), request)
             amount = self.prices.priced(model, expected).cost
             least = self.prices.priced(model, certain).cost
             if amount is None or least is None:
@@ -52,7 +52,7 @@ class Allowance:
                 amount=amount,
                 least=EXACT.multiply(least, _SURE_SHARE),
             )
-            verdict = await self.reserving.reserve(self.budgets, reservation, give_back)
+            verdict = await self.reserver.reserve(self.budgets, reservation, give_back)
             if verdict.kind == "granted":
                 return
             if verdict.kind == "spent":
@@ -61,7 +61,7 @@ class Allowance:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def learn(self, model: str, request: ModelRequest, used: Usage) -> None:
-        self.typical.learn(self._kind(model), request, used)
+        self.estimator.learn(self._kind(model), request, used)
 
     def _kind(self, model: str) -> tuple[str, ...]:
         """One tenant's long replies say nothing of another's, so the budgets' names are part of it."""

@@ -39,7 +39,7 @@ class _Recent:
     """By how many tokens a provider's count passed ours, in sessions' first requests."""
 
 
-class Typical:
+class Estimator:
     """What this process has seen of the latest requests of each kind.
 
     A reply's `max_tokens` says nothing of its size: it may be a thousand times that.

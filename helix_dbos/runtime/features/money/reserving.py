@@ -18,7 +18,7 @@ class _Waiter(NamedTuple):
     give_back: Callable[[], None]
 
 
-class Reserving:
+class Reserver:
     def __init__(self, db: Database, background: Background) -> None:
         self._db = db
         self._background = background

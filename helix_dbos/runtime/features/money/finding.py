@@ -19,7 +19,7 @@ _SOURCES = "budgets"
 
 
 @dataclass
-class Holding:
+class BudgetFinder:
     db: Database
     agents: Mapping[str, LoadedAgent]
     deps: object
