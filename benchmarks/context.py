@@ -15,6 +15,7 @@ import psycopg
 
 from benchmarks.fake import kilobyte
 from benchmarks.meter import Figures, Meter, memory_mb
+from benchmarks.peers.helix import forget
 from benchmarks.provider_server import MODELS, provider_server
 from helix_dbos import Agent, Compaction, File, Helix, ToolContext
 
@@ -173,6 +174,7 @@ async def _time_turns(helix: Helix, lengths: list[int], turns: int) -> Figures:
         for number in range(turns):
             for turn in (run, chat):
                 for length in lengths:
+                    forget(helix, str(length))
                     began = time.perf_counter()
                     await turn(str(length), f"turn-{number}")
                     times.setdefault(f"{turn.__name__}.at{length}_ms", []).append(time.perf_counter() - began)

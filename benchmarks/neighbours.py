@@ -1,7 +1,6 @@
 """What one session, user or transaction costs the others."""
 
 import asyncio
-import itertools
 import statistics
 import time
 from collections.abc import AsyncIterator
@@ -9,6 +8,7 @@ from collections.abc import AsyncIterator
 import psycopg
 
 from benchmarks.meter import Figures, Meter, memory_mb
+from benchmarks.peers.helix import forget
 from benchmarks.streaming import serving
 from benchmarks.workloads import prefixed
 from helix_dbos import Agent, Helix, Run, ToolContext, tool
@@ -125,7 +125,7 @@ async def bystander(url: str, *, locked: int, backlog: int, turns: int) -> Figur
 
 async def large_attributes(url: str, *, numbers: int, turns: int) -> Figures:
     """A turn that reads its session: with nothing stored, and with a large metadata or context."""
-    meter, figures, keys = Meter(url), {}, map(str, itertools.count())
+    meter, figures = Meter(url), {}
     large = {"numbers": list(range(numbers))}
     async with Helix(url, agents=[brief]) as helix:
         for name, stored in (
@@ -137,7 +137,8 @@ async def large_attributes(url: str, *, numbers: int, turns: int) -> Figures:
             meter.connection.execute("VACUUM")  # It writes out the index's pending entries.
             async with meter.per(turns) as cost:
                 for _ in range(turns):
-                    await helix.run(brief, "Again?", session_id=name, idempotency_key=next(keys))
+                    forget(helix, name)
+                    await helix.run(brief, "Again?", session_id=name)
             figures |= prefixed(name, cost)
     return figures
 

@@ -90,6 +90,11 @@ async def through_chat(url: str, fake: Fake) -> AsyncIterator[Turn]:
         yield turn
 
 
+def forget(runtime: Helix, session: str) -> None:
+    """Make the session's next turn read it, as one in another process would."""
+    runtime._service.entries.recent.take(session)
+
+
 async def expire_everything(url: str) -> None:
     """Do now what retention does a day later."""
     async with Helix(url, worker=False) as runtime:

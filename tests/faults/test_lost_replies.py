@@ -65,7 +65,7 @@ async def test_an_entry_that_stays_unknown_is_run_if_it_landed(helix, proxy, ass
 
 async def test_a_failed_read_before_an_entry_or_an_answer_is_not_applied(helix, proxy):
     [call] = (await helix.run("plain", "hello mail", session_id="s")).pending
-    fault = proxy.cut(b"'repeated'", times=None)
+    fault = proxy.cut(b"agent_load_v1", times=None)
     with pytest.raises(CommitNotAppliedError):
         await helix.resume("s", "again")
     with pytest.raises(CommitNotAppliedError):

@@ -85,8 +85,8 @@ async def runs_since_prepared(helix, route, session_id):
 )
 async def test_a_failed_read_is_a_503_and_a_resend_succeeds(site, helix, link, armed, sid, route, skip):
     await route.prepare(helix, sid)
-    # An entry's own read is told from the one that decides its status by what it selects.
-    pattern = b"agent_states" if skip and route in COMMITTING else ANY_READ
+    # An entry's own read is told from the one that decides its status by the function that it calls.
+    pattern = b"agent_load_v1" if skip and (route in COMMITTING or str(route) == "snapshot") else ANY_READ
     pattern = b"agent_messages" if skip and route is READS[2] else pattern
     armed.append(link.cut(pattern, skip=skip if pattern == ANY_READ else 0, times=None))
     response = await route.send(site, sid)

@@ -13,6 +13,7 @@ from helix_dbos.testing import Call, Reply
 from tests.server.chat.desk import chunks_of, text_of, user
 from tests.server.desk import authenticate, site_of
 from tests.server.routes import refusal
+from tests.support.agents import forget
 from tests.support.browser import browser_page
 from tests.support.windows import Windowed, long_lived, said, topics_in
 
@@ -154,9 +155,10 @@ async def test_an_edit_keeps_only_the_summaries_and_files_from_before_its_messag
 
 
 @pytest.mark.parametrize("mount", ["reject", "queue"])
-async def test_a_chats_new_message_reads_no_more_than_follows_the_summary(site, monkeypatch, mount):
+async def test_a_chats_new_message_reads_no_more_than_follows_the_summary(helix, site, monkeypatch, mount):
     for number in range(30):
         await post(site, user(said(number), id=f"u{number}"), mount)
+    forget(helix, "s")
     loaded, decode = [], loading._messages
     monkeypatch.setattr(loading, "_messages", lambda *given: loaded.append(decode(*given)) or loaded[-1])
     assert text_of(await post(site, user("Hello", id="new"), mount)) == "done"

@@ -27,6 +27,11 @@ async def end_all_runs(helix):
             await helix.result(session.session_id)
 
 
+def forget(helix, session_id):
+    """Make the session's next turn read it, as one in another process would."""
+    helix._service.entries.recent.take(session_id)
+
+
 async def history(helix, session_id):
     return (await helix.snapshot(session_id)).messages
 

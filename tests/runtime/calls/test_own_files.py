@@ -24,7 +24,7 @@ from helix_dbos.messages import Text
 from helix_dbos.models import ModelReply
 from helix_dbos.store import files
 from helix_dbos.testing import Call, Reply, ScriptedModel
-from tests.support.agents import agent_calling, history
+from tests.support.agents import agent_calling, forget, history
 from tests.support.scripts import error_of, obedient, plan, rows_of
 from tests.support.waiting import eventually
 from tests.support.windows import Windowed, long_lived
@@ -184,7 +184,8 @@ async def test_an_attachment_is_stored_once_and_read_only_for_whoever_may_look_a
 
     reads, read = [], files.read_bytes
     monkeypatch.setattr(files, "read_bytes", lambda *given: reads.append(given) or read(*given))
-    await helix.run("agent", "Three", session_id="s", idempotency_key="cold")
+    forget(helix, "s")
+    await helix.run("agent", "Three", session_id="s")
     assert len(reads) == (history_function.__class__.__name__ == "function")
 
 

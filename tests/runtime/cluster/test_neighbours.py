@@ -15,7 +15,7 @@ from helix_dbos.store import locks
 from helix_dbos.store.database import Database
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.performance.work import counting
-from tests.support.agents import agent_calling, all_chunks, streamed_text
+from tests.support.agents import agent_calling, all_chunks, forget, streamed_text
 from tests.support.deployments import results
 from tests.support.operating import Gate, column, count, echo, takeovers
 from tests.support.replicas import QUICK_FAILOVER, ledger
@@ -141,10 +141,11 @@ async def test_a_turn_neither_writes_nor_reads_a_large_metadata(url, serve, sql,
     await helix.run("echo", "one", session_id="s", metadata=large, context=large)
     before = indexed()
     statements.clear()
-    await helix.run("echo", "two", session_id="s", idempotency_key="reads the session")
+    forget(helix, "s")
+    await helix.run("echo", "two", session_id="s")
     await helix.run("echo", "three", session_id="s", metadata={"kind": "large"}, context=large)
     assert indexed() == before
-    assert [read["metadata"] for read in sent_with(statements, "AS row_format")] == [False, True]
+    assert [read["metadata"] for read in sent_with(statements, "agent_load_v1")] == [False, True]
     assert (
         sql("SELECT indexname FROM pg_indexes WHERE tablename = 'agent_sessions' AND indexdef ~ 'gin'") == []
     )

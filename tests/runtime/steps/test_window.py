@@ -6,7 +6,7 @@ from helix_dbos import Agent
 from helix_dbos.store import loading
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from tests.runtime.features.test_companions import Office, notices, spawn, verb
-from tests.support.agents import history
+from tests.support.agents import forget, history
 from tests.support.scripts import plan, results
 
 
@@ -24,8 +24,9 @@ async def test_a_call_id_from_before_the_window_is_not_used_again(serve):
         return [] if messages[-1].role == "tool" else [Call("missing", id="same")]
 
     helix = await serve(Agent("agent", model=model))
-    for turn in "abcd":  # With a key, an entry reads its session.
-        await helix.run("agent", turn, session_id="s", idempotency_key=turn)
+    for turn in "abcd":
+        forget(helix, "s")
+        await helix.run("agent", turn, session_id="s")
     assert model.requests[-1].messages[0].text == "c"
     assert len({call.tool_call_id for message in await history(helix, "s") for call in message.calls}) == 4
 
@@ -39,8 +40,9 @@ async def test_a_companion_from_before_the_window_lives_on_and_is_not_reported_a
         plan(),
         plan(("list_companions", {})),
     ]
-    for number, turn in enumerate(turns):
-        await helix.run(office.boss, turn, session_id="s", idempotency_key=str(number))
+    for turn in turns:
+        forget(helix, "s")
+        await helix.run(office.boss, turn, session_id="s")
     assert (await results(helix, "s"))[-1] == [{"name": "east", "agent": "aide", "status": "completed"}]
     assert len(await notices(helix, "s")) == 1
 
@@ -50,6 +52,7 @@ async def test_an_index_that_is_behind_is_rebuilt_from_the_whole_history(serve, 
     for turn in "ab":
         await helix.run("agent", turn, session_id="s")
     sql("DELETE FROM helix.agent_facts; UPDATE helix.agent_sessions SET indexed_version = NULL")
-    await helix.run("agent", "c", session_id="s", idempotency_key="c")
+    forget(helix, "s")
+    await helix.run("agent", "c", session_id="s")
     assert sql("SELECT position FROM helix.agent_facts WHERE kind = 'turn' ORDER BY 1") == [(0,), (2,), (4,)]
     assert sql("SELECT indexed_version = version FROM helix.agent_sessions") == [(True,)]

@@ -47,15 +47,9 @@ def statements_about(session_id, monkeypatch):
 
 
 def rows_read(database_url, statements):
-    """How many rows of tables these statements go through, counting those that a filter drops."""
+    """How many rows and index entries these statements go through, inside their functions too."""
+    total = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'helix'::regnamespace"
     with psycopg.connect(database_url) as connection:
-        plans = [
-            connection.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", parameters).fetchone()[0][0]
-            for statement, parameters in statements
-        ]
-    return sum(_rows_in(plan["Plan"]) for plan in plans)
-
-
-def _rows_in(node):
-    own = node["Actual Rows"] + node.get("Rows Removed by Filter", 0) if "Relation Name" in node else 0
-    return own * node["Actual Loops"] + sum(map(_rows_in, node.get("Plans", ())))
+        for statement, parameters in statements:
+            connection.execute(statement, parameters)
+        return connection.execute(total).fetchone()[0]

@@ -22,7 +22,7 @@ from helix_dbos import (
 )
 from helix_dbos.store import loading
 from helix_dbos.testing import Call, Reply, ScriptedModel
-from tests.support.agents import all_chunks, history, streamed_text
+from tests.support.agents import all_chunks, forget, history, streamed_text
 from tests.support.waiting import eventually
 from tests.support.windows import (
     SUMMARY_USAGE,
@@ -102,7 +102,8 @@ async def test_a_run_loads_only_what_follows_the_summary(serve, monkeypatch):
     await talk(helix, *(f"t{number}" for number in range(30)))
     loaded, decode = [], loading._messages
     monkeypatch.setattr(loading, "_messages", lambda *given: loaded.append(decode(*given)) or loaded[-1])
-    await helix.run("agent", "Hello", session_id="s", idempotency_key="cold")
+    forget(helix, "s")
+    await helix.run("agent", "Hello", session_id="s")
     assert 0 < sum(map(len, loaded)) < 16
     assert topics_in(model.asked[-1]) == [f"t{number}" for number in range(30)]
 
