@@ -24,6 +24,7 @@ from helix_dbos import (
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from helix_dbos.tools import Toolset
 from tests.support.agents import all_chunks, streamed_text, surviving, tool_rows
+from tests.support.operating import sql
 from tests.support.scripts import (
     Team,
     ask,
@@ -241,14 +242,26 @@ async def test_a_child_that_times_out_while_it_is_being_created_is_stopped(app, 
         assert (await helix.result(late.session_id, timeout=60)).error.code == "framework_cancelled"
 
 
-async def test_a_child_that_vanishes_while_paused_is_not_started_again(app):
+async def test_a_child_that_vanishes_while_paused_is_not_started_again(app, helix_database_url):
+    team = Team()
+    async with app(agents=[team.root]) as helix:
+        paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))))
+        sql(helix_database_url, "DELETE FROM helix.agent_sessions WHERE parent IS NOT NULL")
+        await helix.approve(paused.session_id, paused.pending[0].tool_call_id)
+        assert (await helix.result(paused.session_id)).status == "completed"
+        assert error_of((await tool_rows(helix, paused.session_id))[0])[0] == "not_found"
+        assert await children(helix, paused.session_id) == team.ran == []
+
+
+async def test_deleting_a_paused_child_lets_its_parent_go_on(app):
     team = Team()
     async with app(agents=[team.root]) as helix:
         paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))))
         await helix.delete((await children(helix, paused.session_id))[0].session_id)
-        await helix.approve(paused.session_id, paused.pending[0].tool_call_id)
         assert (await helix.result(paused.session_id)).status == "completed"
-        assert error_of((await tool_rows(helix, paused.session_id))[0])[0] == "not_found"
+        # `delete` aborts the child and then removes it. The parent resumes at the abort, so it may see either.
+        [row] = await tool_rows(helix, paused.session_id)
+        assert error_of(row)[0] in ("framework_cancelled", "not_found")
         assert await children(helix, paused.session_id) == team.ran == []
 
 
