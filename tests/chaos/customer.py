@@ -130,7 +130,7 @@ class Customer:
             try:
                 return await request()
             except HelixError as error:
-                self.errors[type(error).__name__] += 1
+                self.errors[error.code if type(error) is HelixError else type(error).__name__] += 1
                 may_pass = (
                     error.retryable or error.category == "transport" or isinstance(error, StaleStateError)
                 )
