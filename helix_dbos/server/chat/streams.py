@@ -153,6 +153,8 @@ async def _after_mail(caller: Caller, writer: Writer, message_id: str, added: st
     If our message's reply had begun, it ends there. If it had not, one reply answers both messages.
     """
     snapshot, turns = await read_turns(caller, message_id)
+    if all(turn.opening.id != added for turn in turns):  # Held mail goes in ahead of our message.
+        snapshot, turns = await read_turns(caller, added)
     turn = _answering(turns, message_id)
     if turn.running or turn is turn_answering(turns, added):
         return _replay(caller, snapshot, turn)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from helix_dbos import InvalidInputError, ProviderError, StaleStateError
+from helix_dbos.server.chat import streams
 from helix_dbos.testing import Reply
 from tests.server.chat.desk import (
     APPROVED,
@@ -23,6 +24,19 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 either_mode = pytest.mark.parametrize("mode", ["queue", "steer"])
+
+
+@pytest.fixture(params=["keeps up", "lags"])
+def either_pace(request, desk, monkeypatch):
+    """A stream that meets mail reads the history again. One that lags does so only after the run has ended."""
+    read_turns = streams.read_turns
+
+    async def read_late(*args):
+        await desk.helix.result(desk.id)
+        return await read_turns(*args)
+
+    if request.param == "lags":
+        monkeypatch.setattr(streams, "read_turns", read_late)
 
 
 def statuses(history):
@@ -55,6 +69,7 @@ async def test_by_default_a_message_during_a_run_is_refused_and_not_kept(desk):
 
 
 @pytest.mark.parametrize(("mode", "reply"), [("queue", "Wait. Done."), ("steer", "Wait. ")])
+@pytest.mark.usefixtures("either_pace")
 async def test_each_request_streams_the_reply_that_the_history_gives_its_message(desk, mode, reply):
     first = await desk.lingering(mode)
     second = await desk.mailed(user("Also", "u2"), agent=mode)
@@ -73,6 +88,7 @@ async def test_each_request_streams_the_reply_that_the_history_gives_its_message
 
 
 @either_mode
+@pytest.mark.usefixtures("either_pace")
 async def test_messages_of_two_people_that_wait_together_share_one_reply(desk, mode):
     desk.allow = lambda access: True
     first = await desk.lingering(mode)
@@ -170,6 +186,7 @@ async def test_a_withdrawn_message_ends_its_request_with_an_error(desk):
 
 
 @pytest.mark.parametrize("route", ["desk", "queue"])
+@pytest.mark.usefixtures("either_pace")
 async def test_a_stop_ends_a_waiting_request_and_its_message_goes_in_with_the_next(desk, route):
     first = await desk.lingering()
     second = await desk.mailed(user("Also", "u2"), agent="queue")
@@ -181,6 +198,7 @@ async def test_a_stop_ends_a_waiting_request_and_its_message_goes_in_with_the_ne
     assert (said(history), streamed) == (["Go", "Wait. ", "Also", "Next", "Re: Next"], summaries(history))
 
 
+@pytest.mark.usefixtures("either_pace")
 async def test_a_reply_that_is_taken_up_gives_way_to_held_mail_and_stays_stopped(desk):
     first = await desk.lingering()
     second = await desk.mailed(user("Also", "u2"), agent="steer")
