@@ -126,6 +126,7 @@ async def test_a_message_whose_answer_is_lost_stays_in_the_box_and_is_sent_once(
     await box.press("Enter")
     await expect(notice(page)).to_contain_text("did not answer")
     await page.reload()
+    await expect(box).to_be_visible()  # It is hidden, and takes no key, until the session has been read.
     await expect(box).to_have_value("Once only")
     await box.press("Enter")
     await expect(box).to_have_value("")
