@@ -54,31 +54,9 @@ async def test_a_step_that_pauses_is_recorded_by_both_of_its_runs(serve):
     assert told == [[(1, "paused")], [(1, "active"), (2, "completed")]]
 
 
-async def test_every_run_is_opened_by_the_decorated_function(serve, sql, monkeypatch):
-    entries, entry = [], functions._entry
-
-    async def counted(*arguments):
-        entries.append(record := await entry(*arguments))
-        return record
-
-    monkeypatch.setattr(functions, "_entry", counted)
-    team = Team()
-    helix = await serve(team.root)
-    paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))), session_id="s")
-    await helix.abort("s")
-    await (await helix.retry("s")).result()
-    await helix.approve("s", paused.pending[0].tool_call_id)
-    await helix.result("s")
-    await helix.fork("s", (await helix.checkpoints("s")).items[0].id)
-    await helix.resume("s", plan(("hurry", {})))
-    await eventually(lambda: sql("SELECT 1 FROM helix.agent_runs WHERE status = 'completed' OFFSET 2"))
-
-    runs = [entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")]
-    assert set(runs) == {"start", "resume", "retry", "answer", "fork"}
-    assert len([record for record in entries if not record.get("started", {}).get("repeated")]) == len(runs)
-
-
-async def test_mail_timers_signals_and_ticks_open_their_runs_by_it_too(serve, url, sql, monkeypatch):
+@pytest.fixture
+def all_opened_by_entries(sql, monkeypatch):
+    """A function that says whether there are so many runs, and each appeared during a call of the entry."""
     opened, entry = set(), functions._entry
 
     def runs():
@@ -91,10 +69,30 @@ async def test_mail_timers_signals_and_ticks_open_their_runs_by_it_too(serve, ur
         finally:
             opened.update(runs() - before)
 
+    monkeypatch.setattr(functions, "_entry", watched)
+    return lambda count: len(opened) == count and opened == runs()
+
+
+async def test_every_run_is_opened_by_the_decorated_function(serve, sql, all_opened_by_entries):
+    team = Team()
+    helix = await serve(team.root)
+    paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))), session_id="s")
+    await helix.abort("s")
+    await (await helix.retry("s")).result()
+    await helix.approve("s", paused.pending[0].tool_call_id)
+    await helix.result("s")
+    await helix.fork("s", (await helix.checkpoints("s")).items[0].id)
+    await helix.resume("s", plan(("hurry", {})))
+
+    await eventually(lambda: all_opened_by_entries(9))
+    kinds = {entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")}
+    assert kinds == {"start", "resume", "retry", "answer", "fork"}
+
+
+async def test_mail_timers_signals_and_ticks_open_their_runs_by_it_too(serve, url, all_opened_by_entries):
     def wait() -> WaitFor:
         return WaitFor("k")
 
-    monkeypatch.setattr(functions, "_entry", watched)
     helix = await serve(obedient("agent", tools=[wait]))
     await (await helix.send("agent", plan(("wait", {})), session_id="s")).result()
     await helix.signal("k")
@@ -102,4 +100,4 @@ async def test_mail_timers_signals_and_ticks_open_their_runs_by_it_too(serve, ur
     await (await helix.send("agent", plan(), session_id="s", at=timedelta(seconds=0.1))).result()
     await helix.schedule("digest", "agent", plan(), cron=NOT_SOON)
     await tick(helix, url, "digest")
-    await eventually(lambda: len(opened) == 4 and opened == runs())
+    await eventually(lambda: all_opened_by_entries(4))
