@@ -24,7 +24,6 @@ from helix_dbos import (
 from helix_dbos.testing import Call, Reply, ScriptedModel
 from helix_dbos.tools import Toolset
 from tests.support.agents import all_chunks, streamed_text, surviving, tool_rows
-from tests.support.operating import sql
 from tests.support.scripts import (
     Team,
     ask,
@@ -242,11 +241,11 @@ async def test_a_child_that_times_out_while_it_is_being_created_is_stopped(app, 
         assert (await helix.result(late.session_id, timeout=60)).error.code == "framework_cancelled"
 
 
-async def test_a_child_that_vanishes_while_paused_is_not_started_again(app, helix_database_url):
+async def test_a_child_that_vanishes_while_paused_is_not_started_again(app, sql):
     team = Team()
     async with app(agents=[team.root]) as helix:
         paused = await helix.run(team.root, plan(ask("mid", ("pay", {}))))
-        sql(helix_database_url, "DELETE FROM helix.agent_sessions WHERE parent IS NOT NULL")
+        sql("DELETE FROM helix.agent_sessions WHERE parent IS NOT NULL")
         await helix.approve(paused.session_id, paused.pending[0].tool_call_id)
         assert (await helix.result(paused.session_id)).status == "completed"
         assert error_of((await tool_rows(helix, paused.session_id))[0])[0] == "not_found"
