@@ -83,6 +83,7 @@ async def test_every_run_is_opened_by_the_decorated_function(serve, sql, all_ope
     await helix.result("s")
     await helix.fork("s", (await helix.checkpoints("s")).items[0].id)
     await helix.resume("s", plan(("hurry", {})))
+    await eventually(lambda: sql("SELECT 1 FROM helix.agent_runs WHERE status = 'completed' OFFSET 2"))
 
     await eventually(lambda: all_opened_by_entries(9))
     kinds = {entry for (entry,) in sql("SELECT entry FROM helix.agent_runs")}
